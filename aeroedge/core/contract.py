@@ -1,0 +1,103 @@
+"""The one interface between a network and the runtime, whatever the model and the backend.
+
+images     (1, 3, height, width)   float32, letterboxed and normalised as InputSpec says
+logits     (1, classes, cells)     float32, before the sigmoid
+distances  (1, 4, cells)           float32: left, top, right and bottom from the cell's centre, in strides
+"""
+
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from aeroedge.core.errors import InputError
+
+IMAGES, LOGITS, DISTANCES = "images", "logits", "distances"
+MAX_INPUT_SIDE = 8192
+
+ChannelOrder = Literal["rgb", "bgr"]
+Triple = tuple[float, float, float]
+
+
+def check_input_size(size_hw: tuple[int, int]) -> None:
+    if not all(0 < side <= MAX_INPUT_SIDE for side in size_hw):
+        raise InputError(f"The input size is {size_hw[1]}x{size_hw[0]}. Each side must be from 1 to {MAX_INPUT_SIDE}.")
+
+
+class InputSpec(msgspec.Struct, frozen=True):
+    """A network input is (pixel * scale - mean) / std. Triples are in the network's own channel order."""
+
+    size_hw: tuple[int, int]
+    channel_order: ChannelOrder = "rgb"
+    scale: float = 1 / 255
+    mean: Triple = (0.0, 0.0, 0.0)
+    std: Triple = (1.0, 1.0, 1.0)
+    pad_color: tuple[int, int, int] = (114, 114, 114)
+
+    def __post_init__(self) -> None:
+        check_input_size(self.size_hw)
+        if not (np.isfinite([self.scale, *self.mean, *self.std]).all() and min(self.scale, *self.std) > 0):
+            raise InputError(
+                f"Found scale {self.scale}, mean {self.mean} and std {self.std}. "
+                "All must be finite, and scale and std above zero."
+            )
+        if not all(0 <= value <= 255 for value in self.pad_color):
+            raise InputError(f"The pad colour is {self.pad_color}. Each value must be from 0 to 255.")
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return (1, 3, *self.size_hw)
+
+    @property
+    def from_rgb(self) -> tuple[int, int, int]:
+        """For each network channel, its position in (R, G, B)."""
+        return (0, 1, 2) if self.channel_order == "rgb" else (2, 1, 0)
+
+    def gain_bias_pad(self) -> np.ndarray:
+        """(3, 3) float32, a column a channel: input = pixel * gain + bias, and `pad` outside the picture."""
+        gain = (self.scale / np.array(self.std)).astype(np.float32)
+        bias = (-np.array(self.mean) / self.std).astype(np.float32)
+        return np.stack([gain, bias, np.array(self.pad_color, np.float32) * gain + bias])
+
+
+class Head(msgspec.Struct, frozen=True):
+    """Cells run level by level, then row by row.
+
+    A model that decodes its own boxes has no `strides`: every cell then sits at the origin with stride 1, so that
+    its distances are (-x1, -y1, x2, y2).
+    """
+
+    class_names: tuple[str, ...]
+    cell_count: int
+    strides: tuple[int, ...]
+    needs_nms: bool
+
+
+class Contract(msgspec.Struct, frozen=True):
+    input: InputSpec
+    head: Head
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        cells = self.head.cell_count
+        return {IMAGES: self.input.shape, LOGITS: (1, len(self.head.class_names), cells), DISTANCES: (1, 4, cells)}
+
+    def cells(self) -> np.ndarray:
+        """(3, cells) float32: see `grid_cells`."""
+        if self.head.strides:
+            return grid_cells(self.input.size_hw, self.head.strides)
+        return np.repeat(np.array([[0], [0], [1]], np.float32), self.head.cell_count, axis=1)
+
+
+def grid_cells(size_hw: tuple[int, int], strides: tuple[int, ...]) -> np.ndarray:
+    """(3, cells) float32: each cell's centre x and y in strides, and its stride in input pixels."""
+    levels = []
+    for stride in strides:
+        y, x = np.indices([-(-side // stride) for side in size_hw]).reshape(2, -1) + 0.5
+        levels.append([x, y, np.full_like(x, stride)])
+    return np.concatenate(levels, axis=1).astype(np.float32)
+
+
+def boxes_xyxy(distances: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """(4, n) corners in input pixels, from (4, n) distances and their (3, n) cells."""
+    return np.concatenate([cells[:2] - distances[:2], cells[:2] + distances[2:]]) * cells[2]

@@ -1,0 +1,108 @@
+"""Files and folders that appear whole or not at all, and the versioned JSON that we store in them."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from aeroedge.core.errors import AeroEdgeError, InputError
+
+T = TypeVar("T")
+
+
+@contextmanager
+def _scratch_beside(target: Path) -> Iterator[Path]:
+    """A temporary folder on the target's file system, so that renaming out of it is atomic."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=".aeroedge-", dir=target.parent)
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror}. Choose a place that you can write to.") from error
+    with scratch as name:
+        yield Path(name)
+
+
+def _flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def whole_file(target: Path) -> Iterator[Path]:
+    """Yield a path to write; it becomes `target` only if the block succeeds."""
+    if target.exists() and not target.is_file():
+        raise InputError(f"{target} is a folder or a device, and a file is needed. Give a file name.")
+    target = target.resolve()
+    with _scratch_beside(target) as scratch:
+        draft = scratch / target.name
+        yield draft
+        _flush(draft)
+        draft.replace(target)
+
+
+@contextmanager
+def whole_folder(target: Path, owned: Collection[str]) -> Iterator[Path]:
+    """Yield a folder to fill; it replaces `target` only if the block succeeds.
+
+    Entries of the old folder whose names are not in `owned` are the user's, and carry over.
+    """
+    target = target.resolve()
+    with _scratch_beside(target) as scratch:
+        draft, old = scratch / "new", scratch / "old"
+        draft.mkdir()
+        yield draft
+        for path in draft.iterdir():
+            _flush(path)
+        try:
+            if target.exists():
+                shutil.copytree(
+                    target,
+                    draft,
+                    symlinks=True,
+                    dirs_exist_ok=True,
+                    ignore=lambda folder, _: owned if Path(folder) == target else (),
+                )
+                target.rename(old)
+            draft.rename(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
+
+
+def refuse_overwriting(output: Path, inputs: Iterable[str | Path | None]) -> None:
+    if output.resolve() in {Path(path).resolve() for path in inputs if path}:
+        raise InputError(f"Writing {output} would overwrite another file of this same job. Choose another name.")
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def to_json(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+def read_versioned(path: Path, kind: type[T], version: int, error: type[AeroEdgeError], remedy: str) -> T:
+    """Read one of our JSON formats. The version is read first, since a newer file may differ anywhere else."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        found = msgspec.json.decode(text, type=_Versioned).format_version
+        if found == version:
+            return msgspec.json.decode(text, type=kind)
+    except (OSError, UnicodeError, msgspec.DecodeError, InputError) as cause:
+        raise error(f"Cannot read {path}: {cause}. {remedy}") from cause
+    raise error(f"{path} has format version {found}; this aeroedge reads version {version}. Upgrade aeroedge.")

@@ -1,0 +1,96 @@
+"""A picture in the form that its camera or decoder made it, on the host or on the GPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+
+from aeroedge.core.errors import InputError
+
+PixelFormat = Literal["bgr", "rgb", "bgrx", "nv12", "i420"]
+ColorMatrix = Literal["bt601", "bt709"]
+
+MAX_SIDE = 32768
+MATRIX_UNIT = 1024  # colour coefficients are whole multiples of 1/1024, so that CPU and GPU round alike
+
+# Where R, G and B (or Y, U and V) are: the plane, and the position in its last axis (0 if it has two axes).
+CHANNELS: dict[str, tuple[tuple[int, int], ...]] = {
+    "bgr": ((0, 2), (0, 1), (0, 0)),
+    "rgb": ((0, 0), (0, 1), (0, 2)),
+    "bgrx": ((0, 2), (0, 1), (0, 0)),
+    "nv12": ((0, 0), (1, 0), (1, 1)),
+    "i420": ((0, 0), (1, 0), (2, 0)),
+}
+_RED_BLUE_WEIGHTS = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722)}
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """Planes of uint8 pixels, each a NumPy array or a CUDA array with any strides, and where they came from."""
+
+    planes: tuple[Any, ...]
+    pixel_format: PixelFormat = "bgr"
+    matrix: ColorMatrix = "bt601"  # YUV formats only
+    full_range: bool = False  # YUV formats only
+    index: int = 0
+    source: str | None = None
+    time_s: float | None = None
+
+    def __post_init__(self) -> None:
+        needed = len(plane_shapes(self.pixel_format, (2, 2)))
+        if not isinstance(self.planes, tuple | list) or len(self.planes) != needed:
+            raise InputError(f"A {self.pixel_format} Frame takes a tuple of {needed} plane(s), as in Frame((image,)).")
+        if self.matrix not in _RED_BLUE_WEIGHTS:
+            raise InputError(f"Unknown colour matrix {self.matrix!r}. Use 'bt601' or 'bt709'.")
+
+    @property
+    def is_yuv(self) -> bool:
+        return len(self.planes) > 1
+
+
+def plane_shapes(pixel_format: str, size_hw: tuple[int, int]) -> tuple[tuple[int, ...], ...]:
+    height, width = size_hw
+    if not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE):
+        raise InputError(f"The frame is {width}x{height}. Each side must be from 1 to {MAX_SIDE} pixels.")
+    half = ((height + 1) // 2, (width + 1) // 2)
+    match pixel_format:
+        case "bgr" | "rgb":
+            return ((height, width, 3),)
+        case "bgrx":
+            return ((height, width, 4),)
+        case "nv12":
+            return (size_hw, (*half, 2))
+        case "i420":
+            return (size_hw, half, half)
+    raise InputError(f"Unknown pixel format {pixel_format!r}. Use one of {', '.join(CHANNELS)}.")
+
+
+def checked_size_hw(pixel_format: str, planes: Sequence[Any]) -> tuple[int, int]:
+    """The frame's size, once its planes (anything with `shape` and `dtype`) are known to fit the format."""
+    shapes = tuple(plane.shape for plane in planes)
+    if len(shapes[0]) not in (2, 3):
+        raise InputError(f"The frame has shape {shapes[0]}. Pass one image at a time, as (height, width, 3).")
+    size_hw = shapes[0][:2]
+    needed = plane_shapes(pixel_format, size_hw)
+    if shapes != needed or any(plane.dtype != np.uint8 for plane in planes):
+        found = ", ".join(f"{plane.dtype} {plane.shape}" for plane in planes)
+        raise InputError(
+            f"The frame is {found}, but {pixel_format} needs uint8 {', '.join(map(str, needed))}, channels last. "
+            "Convert it, or name its format with Frame(planes, pixel_format)."
+        )
+    return size_hw
+
+
+@cache
+def yuv_to_rgb(matrix: str, full_range: bool) -> np.ndarray:
+    """(3, 4) integers M, where RGB = M @ (Y, U, V, 1) / MATRIX_UNIT."""
+    red, blue = _RED_BLUE_WEIGHTS[matrix]
+    green = 1 - red - blue
+    from_v, from_u = 2 * (1 - red), 2 * (1 - blue)
+    gains = np.array([[1, 0, from_v], [1, -from_u * blue / green, -from_v * red / green], [1, from_u, 0]])
+    if not full_range:
+        gains *= (255 / 219, 255 / 224, 255 / 224)
+    whole = np.rint(gains * MATRIX_UNIT).astype(np.int32)
+    return np.column_stack([whole, -whole @ (0 if full_range else 16, 128, 128)])

@@ -1,0 +1,25 @@
+"""Fitting a frame into the network's input without distorting it."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+
+class Letterbox(NamedTuple):
+    """The frame is resized to `content_hw` and placed at (`top`, `left`); the rest of the input is padding."""
+
+    frame_hw: tuple[int, int]
+    content_hw: tuple[int, int]
+    top: int
+    left: int
+
+    @property
+    def to_frame_xy(self) -> tuple[float, float]:
+        """Frame pixels per input pixel. The two differ slightly, because each side is rounded."""
+        return self.frame_hw[1] / self.content_hw[1], self.frame_hw[0] / self.content_hw[0]
+
+
+@lru_cache(maxsize=64)
+def fit(frame_hw: tuple[int, int], input_hw: tuple[int, int]) -> Letterbox:
+    ratio = min(input_hw[0] / frame_hw[0], input_hw[1] / frame_hw[1])
+    height, width = (max(1, round(side * ratio)) for side in frame_hw)
+    return Letterbox(frame_hw, (height, width), (input_hw[0] - height) // 2, (input_hw[1] - width) // 2)
