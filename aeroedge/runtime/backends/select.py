@@ -1,0 +1,82 @@
+"""From a backend's name to a running pipeline. Each library is imported only when it is chosen."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, get_args
+
+from aeroedge.core.errors import DeviceError, EngineError, InputError, require
+from aeroedge.core.manifest import MODEL, Backend, EngineFolder
+from aeroedge.runtime import machine
+from aeroedge.runtime.backends.base import DeviceNetwork, HostNetwork
+from aeroedge.runtime.cpu import CpuPipeline
+from aeroedge.runtime.decode import DecodeOptions
+
+if TYPE_CHECKING:
+    from aeroedge.runtime.cuda.driver import Device
+    from aeroedge.runtime.cuda.pipeline import CudaPipeline
+
+CPU_BACKENDS = ("onnxruntime", "torch")
+
+
+def check_backend(backend: str) -> None:
+    if backend not in get_args(Backend):
+        raise InputError(f"Unknown backend {backend!r}. Use one of {', '.join(get_args(Backend))}.")
+
+
+def open_pipeline(
+    folder: EngineFolder, backend: Backend | None, options: DecodeOptions
+) -> "CpuPipeline | CudaPipeline":
+    manifest = folder.manifest
+    if backend is None and manifest.cpu_fallback and machine.has_nvidia_gpu():
+        raise EngineError(
+            f"{folder.path} was built on a machine with no GPU, and this one has a GPU. {folder.rebuild_hint}\n"
+            "To run it on the CPU all the same, choose the backend onnxruntime."
+        )
+    backend = backend or manifest.backend
+    check_backend(backend)
+    if backend in CPU_BACKENDS:
+        return CpuPipeline(host_network(backend, folder.file(MODEL).read_bytes()), manifest.contract, options)
+    device = open_device(backend)
+    from aeroedge.runtime.cuda.pipeline import CudaPipeline
+
+    return CudaPipeline(device, device_network(backend, folder, device), manifest.contract, options)
+
+
+def open_device(backend: Backend) -> "Device":
+    if not machine.has_nvidia_gpu():
+        raise DeviceError(
+            f"The {backend} backend needs an NVIDIA GPU, and none was found. "
+            "To run the same graph on the CPU, choose the backend onnxruntime (--backend onnxruntime)."
+        )
+    require("cuda.bindings.driver", "cuda12")
+    from aeroedge.runtime.cuda.driver import Device
+
+    # TensorRT works in any context. Torch and ONNX Runtime switch to the primary one, so they must start there.
+    return Device(share_current_context=backend == "tensorrt")
+
+
+def host_network(backend: str, model: bytes) -> HostNetwork:
+    if backend == "onnxruntime":
+        from aeroedge.runtime.backends.onnxruntime import cpu_network
+
+        return cpu_network(model)
+    require("torch", "torch")
+    from aeroedge.runtime.backends.torch import cpu_network as torch_network
+
+    return torch_network(model)
+
+
+def device_network(backend: str, folder: EngineFolder, device: "Device") -> Callable[[], DeviceNetwork]:
+    """Loading is put off until the pipeline has made its context current."""
+    if backend == "tensorrt":
+        from aeroedge.runtime.backends.tensorrt import TensorRtNetwork
+
+        return lambda: TensorRtNetwork(folder, device.gpu)
+    model, shapes = folder.file(MODEL).read_bytes(), folder.manifest.contract.shapes
+    if backend == "onnxruntime-cuda":
+        from aeroedge.runtime.backends.onnxruntime import OrtCudaNetwork
+
+        return lambda: OrtCudaNetwork(model, shapes, device.ordinal)
+    require("torch", "torch")
+    from aeroedge.runtime.backends.torch import TorchCudaNetwork
+
+    return lambda: TorchCudaNetwork(model, shapes, device.ordinal)

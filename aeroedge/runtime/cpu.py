@@ -1,0 +1,36 @@
+"""The pipeline for machines without a GPU."""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from aeroedge.core.contract import Contract
+from aeroedge.core.detections import Detections
+from aeroedge.core.frame import Frame, PixelFormat, plane_shapes
+from aeroedge.runtime.backends.base import HostNetwork
+from aeroedge.runtime.decode import DecodeOptions, Decoder
+from aeroedge.runtime.preprocess import Preprocessor
+
+
+class CpuPipeline:
+    frames_in_flight = 1
+    uses_cuda_graph = False
+
+    def __init__(self, network: HostNetwork, contract: Contract, options: DecodeOptions) -> None:
+        self._network = network
+        self._preprocess = Preprocessor(contract.input)
+        self._decode = Decoder(contract, options)
+        self._lock = threading.Lock()  # there is one input buffer
+
+    def submit(self, frame: Frame) -> Callable[[], Detections]:
+        with self._lock:
+            box = self._preprocess(frame)
+            logits, distances = self._network(self._preprocess.images)
+        return lambda: self._decode(logits[0], distances[0], box)
+
+    def lend_planes(self, pixel_format: PixelFormat, size_hw: tuple[int, int]) -> tuple[np.ndarray, ...]:
+        return tuple(np.zeros(shape, np.uint8) for shape in plane_shapes(pixel_format, size_hw))
+
+    def close(self) -> None:
+        """Host memory goes when the pipeline does."""

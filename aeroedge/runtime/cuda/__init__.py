@@ -1,0 +1,1 @@
+"""The GPU pipeline: preprocessing, network and decoding in one CUDA graph."""

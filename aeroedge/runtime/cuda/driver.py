@@ -1,0 +1,77 @@
+"""The CUDA driver: checked calls, and the context that they run in."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from aeroedge.core.errors import DeviceError, first_line
+from aeroedge.core.manifest import Gpu
+
+
+def call(function: Any, *arguments: Any) -> Any:
+    """Call a driver function and return its one result, if it has one."""
+    status, *results = function(*arguments)
+    if status != cu.CUresult.CUDA_SUCCESS:
+        remedy = (
+            "Close other programs that use the GPU, or build with a smaller input."
+            if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+            else "Check that the NVIDIA driver works and that this user may open the GPU (in Docker: --runtime nvidia)."
+        )
+        raise DeviceError(f"{function.__name__} failed with {status.name}. {remedy}")
+    return results[0] if results else None
+
+
+@contextmanager
+def current(context: int) -> Iterator[None]:
+    """Make a context current on this thread, then put back whatever was: PyCUDA's, torch's or none."""
+    call(cu.cuCtxPushCurrent, context)
+    try:
+        yield
+    finally:
+        call(cu.cuCtxPopCurrent)
+
+
+def new_stream(owner: ExitStack) -> int:
+    """Non-blocking, so that it neither waits for the application's default stream nor holds it up."""
+    stream = int(call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+    owner.callback(call, cu.cuStreamDestroy, stream)
+    return stream
+
+
+@cache
+def _primary_context(ordinal: int) -> int:
+    """Retained once and kept, since lent frames may outlive every detector."""
+    return int(call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, ordinal)))
+
+
+class Device:
+    """The first visible GPU; CUDA_VISIBLE_DEVICES chooses among several.
+
+    With `share_current_context`, a context that the caller has made current (PyCUDA's) is used in place of the
+    primary one, so that its arrays can be read where they are.
+    """
+
+    ordinal = 0
+
+    def __init__(self, share_current_context: bool) -> None:
+        try:
+            call(cu.cuInit, 0)
+        except RuntimeError as error:  # the bindings raise when there is no driver library at all
+            raise DeviceError(
+                f"This machine has an NVIDIA GPU, but its driver cannot be loaded ({first_line(error)}). "
+                "Install the driver; in Docker, pass --runtime nvidia."
+            ) from error
+        handle = call(cu.cuDeviceGet, self.ordinal)
+        major, minor, integrated = (
+            call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
+            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "INTEGRATED")
+        )
+        name = call(cu.cuDeviceGetName, 256, handle).split(b"\0")[0].decode()
+        self.gpu = Gpu(name, f"{major}.{minor}", bool(integrated))
+        self.cuda_major: int = call(cu.cuDriverGetVersion) // 1000
+        shared = int(call(cu.cuCtxGetCurrent)) if share_current_context else 0
+        on_this_gpu = shared and int(call(cu.cuCtxGetDevice)) == int(handle)
+        self.context = shared if on_this_gpu else _primary_context(self.ordinal)

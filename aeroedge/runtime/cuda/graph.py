@@ -1,0 +1,115 @@
+"""All the GPU work for one frame, with the buffers that it runs on, captured as one CUDA graph."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from ctypes import c_float, c_int
+from ctypes import c_void_p as pointer
+from functools import partial
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS, Contract
+from aeroedge.core.detections import Detections
+from aeroedge.runtime.backends.base import DeviceNetwork
+from aeroedge.runtime.cuda.driver import call
+from aeroedge.runtime.cuda.job import JOB_BYTES, pack_blank_job
+from aeroedge.runtime.cuda.memory import PinnedMemory, device_memory, tensor_memory
+from aeroedge.runtime.cuda.program import Program
+from aeroedge.runtime.cuda.replay import Replay
+from aeroedge.runtime.decode import DecodeOptions, to_detections
+
+_BOX = np.dtype([("xyxy", np.float32, 4), ("logit", np.float32), ("class_id", np.int32)])
+_KEY_BYTES = 8
+_SUMMARY_AT, _RESULTS_AT = 256, 512  # offsets in the mailbox, which starts with the job
+_BLOCK, _LONE_BLOCK = 128, 512  # threads; the second is for the kernels that run as a single block
+
+
+class FrameGraph:
+    """Tensors and scratch are device memory. The job going in and the boxes coming out share one mapped mailbox."""
+
+    def __init__(
+        self,
+        owner: ExitStack,
+        mailbox: PinnedMemory,
+        stream: int,
+        program: Program,
+        network: DeviceNetwork,
+        contract: Contract,
+        options: DecodeOptions,
+    ) -> None:
+        self._stream = stream
+        self._mailbox = np.asarray(mailbox)
+        self._mailbox.data[:JOB_BYTES] = pack_blank_job(contract.input)
+        steps = _steps(owner, mailbox, stream, program, network, contract, options)
+        self._replay = Replay(owner, stream, steps, network.capturable)
+        self.is_captured = self._replay.is_captured
+
+    @staticmethod
+    def mailbox_bytes(options: DecodeOptions) -> int:
+        return _RESULTS_AT + options.max_detections * _BOX.itemsize
+
+    def launch(self, job: bytes) -> None:
+        self._mailbox.data[:JOB_BYTES] = job
+        self._replay.launch()
+
+    def wait(self) -> Detections | None:
+        """The last launch's result; None if the network's outputs were not finite."""
+        call(cu.cuStreamSynchronize, self._stream)
+        count, truncated, not_finite = np.frombuffer(self._mailbox, np.int32, 3, _SUMMARY_AT).tolist()
+        if not_finite:
+            return None
+        boxes = np.frombuffer(self._mailbox, _BOX, count, _RESULTS_AT)
+        return to_detections(boxes["xyxy"], boxes["logit"], boxes["class_id"], bool(truncated))
+
+
+def _steps(
+    owner: ExitStack,
+    mailbox: PinnedMemory,
+    stream: int,
+    program: Program,
+    network: DeviceNetwork,
+    contract: Contract,
+    options: DecodeOptions,
+) -> list[Callable[[], None]]:
+    """Allocate one frame's buffers, and return the calls that queue its work, in order."""
+    head, (height, width) = contract.head, contract.input.size_hw
+    tensors = tensor_memory(owner, contract)
+    images, logits, distances = (pointer(tensors[name]) for name in (IMAGES, LOGITS, DISTANCES))
+    most_keys = head.cell_count * (1 if head.needs_nms else len(head.class_names))
+    most_sorted = min(options.max_candidates(head), most_keys)
+    cells = contract.cells()
+    job, grid, keys, best_keys, boxes = (
+        pointer(device_memory(owner, size_bytes))
+        for size_bytes in (
+            JOB_BYTES,
+            cells.nbytes,
+            most_keys * _KEY_BYTES,
+            most_sorted * _KEY_BYTES,
+            most_sorted * _BOX.itemsize,
+        )
+    )
+    call(cu.cuMemcpyHtoDAsync, grid.value, cells.ctypes.data, cells.nbytes, stream)
+    call(cu.cuStreamSynchronize, stream)  # `cells` is about to go
+
+    sizes = c_int(len(head.class_names)), c_int(head.cell_count)
+    limit, needs_nms = c_int(most_sorted), c_int(head.needs_nms)
+    nms = needs_nms, c_float(options.iou), c_int(options.max_detections)
+    results = pointer(mailbox.device + _SUMMARY_AT), pointer(mailbox.device + _RESULTS_AT)
+    min_logit = c_float(float(options.min_logit))
+    kernel = partial(program.launcher, stream=stream)
+    return [
+        # Every thread reads the job, and the GPU does not cache mapped memory: so it gets a copy of its own.
+        partial(call, cu.cuMemcpyHtoDAsync, job.value, mailbox.host, JOB_BYTES, stream),
+        kernel("preprocess", height * width, _BLOCK, (job, c_int(height), c_int(width), images)),
+        network.bind(tensors, stream),
+        kernel("select_candidates", head.cell_count, _BLOCK, (job, logits, *sizes, min_logit, needs_nms, keys)),
+        kernel("keep_best", _LONE_BLOCK, _LONE_BLOCK, (job, keys, limit, best_keys)),
+        kernel(
+            "sort_and_decode",
+            most_sorted,
+            _BLOCK,
+            (job, keys, best_keys, limit, logits, distances, grid, *sizes, boxes),
+        ),
+        kernel("finish", _LONE_BLOCK, _LONE_BLOCK, (job, boxes, limit, *nms, *results)),
+    ]

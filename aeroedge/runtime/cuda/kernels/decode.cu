@@ -1,0 +1,164 @@
+// From logits and distances to final boxes, in four kernels. The CPU twin is runtime/decode.py.
+// Counts live in the job, so no launch depends on them and all four can be captured in a graph.
+
+// Sorts by logit, then by lower cell and class. No two are equal, so the order of atomics never shows in a result.
+typedef unsigned long long Key;
+
+struct __align__(8) Box {
+    float x1, y1, x2, y2, logit;
+    int class_id;
+};
+
+struct Summary {
+    int count, truncated, not_finite;
+};
+
+__device__ Key key_of(float logit, unsigned index) {
+    unsigned bits = __float_as_uint(logit + 0.0f);  // adding zero turns -0 into +0
+    return (Key)(bits >> 31 ? ~bits : bits | 0x80000000u) << 32 | ~index;
+}
+
+__device__ bool is_finite(float value) { return (__float_as_uint(value) & 0x7f800000u) != 0x7f800000u; }
+
+// One thread a cell. `keys` has room for every candidate that there can be.
+extern "C" __global__ void select_candidates(Job* job, const float* __restrict__ logits, int classes, int cells,
+                                             float min_logit, int best_class_only, Key* __restrict__ keys) {
+    int cell = blockIdx.x * blockDim.x + threadIdx.x;
+    if (cell >= cells) return;
+    float best = min_logit;
+    int best_class = -1;
+    for (int c = 0; c < classes; c++) {
+        float logit = logits[(long long)c * cells + cell];
+        if (logit <= best) continue;
+        if (!is_finite(logit)) {
+            job->not_finite = 1;
+        } else if (best_class_only) {
+            best = logit;
+            best_class = c;
+        } else {
+            keys[atomicAdd(&job->candidates, 1)] = key_of(logit, (unsigned)cell * classes + c);
+        }
+    }
+    if (best_class >= 0) keys[atomicAdd(&job->candidates, 1)] = key_of(best, (unsigned)cell * classes + best_class);
+}
+
+// One block. Idle unless there are over `limit` candidates; then it finds the limit-th key a byte at a time.
+extern "C" __global__ void keep_best(const Job* job, const Key* keys, int limit, Key* best_keys) {
+    __shared__ int histogram[256], wanted, written;
+    __shared__ Key cutoff;
+    int count = job->candidates;
+    if (count <= limit) return;
+    if (threadIdx.x == 0) {
+        cutoff = 0;
+        wanted = limit;
+        written = 0;
+    }
+    Key settled = 0;
+    for (int shift = 56; shift >= 0; shift -= 8) {
+        for (int digit = threadIdx.x; digit < 256; digit += blockDim.x) histogram[digit] = 0;
+        __syncthreads();
+        for (int i = threadIdx.x; i < count; i += blockDim.x)
+            if ((keys[i] & settled) == cutoff) atomicAdd(&histogram[keys[i] >> shift & 255], 1);
+        __syncthreads();
+        if (threadIdx.x == 0) {
+            int digit = 255;
+            while (histogram[digit] < wanted) wanted -= histogram[digit--];
+            cutoff |= (Key)digit << shift;
+        }
+        __syncthreads();
+        settled |= (Key)255 << shift;
+    }
+    for (int i = threadIdx.x; i < count; i += blockDim.x)
+        if (keys[i] >= cutoff) best_keys[atomicAdd(&written, 1)] = keys[i];
+}
+
+// One thread a candidate: its place is the number of better keys. `grid` is (3, cells): centre x, centre y, stride.
+extern "C" __global__ void sort_and_decode(Job* job, const Key* __restrict__ all_keys,
+                                           const Key* __restrict__ best_keys, int limit,
+                                           const float* __restrict__ logits, const float* __restrict__ distances,
+                                           const float* __restrict__ grid, int classes, int cells,
+                                           Box* __restrict__ sorted) {
+    int candidate = blockIdx.x * blockDim.x + threadIdx.x, count = min(job->candidates, limit);
+    if (candidate >= count) return;
+    const Key* keys = job->candidates > limit ? best_keys : all_keys;
+    Key key = keys[candidate];
+    int place = 0;
+    for (int i = 0; i < count; i++) place += keys[i] > key;
+    unsigned index = ~(unsigned)key;
+    int cell = index / classes, class_id = index % classes;
+    float x = grid[cell], y = grid[cells + cell], stride = grid[2 * cells + cell];
+    Box box = {(x - distances[cell]) * stride,
+               (y - distances[cells + cell]) * stride,
+               (x + distances[2 * cells + cell]) * stride,
+               (y + distances[3 * cells + cell]) * stride,
+               logits[(long long)class_id * cells + cell],
+               class_id};
+    if (!(is_finite(box.x1) && is_finite(box.y1) && is_finite(box.x2) && is_finite(box.y2))) job->not_finite = 1;
+    sorted[place] = box;
+}
+
+__device__ bool overlaps(const Box& a, const Box& b, float iou) {
+    if (a.class_id != b.class_id) return false;
+    float shared = fmaxf(fminf(a.x2, b.x2) - fmaxf(a.x1, b.x1), 0.0f) * fmaxf(fminf(a.y2, b.y2) - fmaxf(a.y1, b.y1), 0.0f);
+    float areas = (a.x2 - a.x1) * (a.y2 - a.y1) + (b.x2 - b.x1) * (b.y2 - b.y1);
+    return shared > 0.0f && shared > iou * (areas - shared);
+}
+
+// Greedy NMS by one block, 32 boxes at a time. Survivors move to the front of `boxes`; returns how many there are,
+// or some number over `limit` as soon as it passes that.
+__device__ int suppress(Box* boxes, int count, float iou, int limit) {
+    __shared__ Box chunk[32];
+    __shared__ unsigned beaten, beats[32];  // a bit for each box of the chunk
+    int mine = threadIdx.x % 32, team = threadIdx.x / 32, teams = blockDim.x / 32, kept = 0;
+    for (int start = 0; start < count && kept <= limit; start += 32) {
+        int size = min(count - start, 32);
+        if (threadIdx.x == 0) beaten = size < 32 ? ~0u << size : 0u;
+        if (team == 0 && mine < size) {
+            chunk[mine] = boxes[start + mine];
+            beats[mine] = 0;
+        }
+        __syncthreads();
+        if (mine < size) {
+            Box box = chunk[mine];
+            for (int i = team; i < kept; i += teams)
+                if (overlaps(boxes[i], box, iou)) atomicOr(&beaten, 1u << mine);
+            for (int i = team; i < mine; i += teams)
+                if (overlaps(chunk[i], box, iou)) atomicOr(&beats[i], 1u << mine);
+        }
+        __syncthreads();
+        if (threadIdx.x == 0) {
+            unsigned dropped = beaten;
+            for (int i = 0; i < size; i++)
+                if (!(dropped >> i & 1)) dropped |= beats[i];
+            beaten = dropped;
+        }
+        __syncthreads();
+        unsigned alive = ~beaten;
+        if (team == 0 && alive >> mine & 1) boxes[kept + __popc(alive & ((1u << mine) - 1))] = chunk[mine];
+        kept += __popc(alive);
+        __syncthreads();
+    }
+    return kept;
+}
+
+__device__ float to_frame(float value, int pad, float scale, int size) {
+    return fminf(fmaxf((value - (float)pad) * scale, 0.0f), (float)size);
+}
+
+// One block, of a multiple of 32 threads. `summary` and `results` are host memory: written once, never read.
+extern "C" __global__ void finish(const Job* job, Box* sorted, int limit, int needs_nms, float iou, int max_detections,
+                                  Summary* summary, Box* results) {
+    int count = min(job->candidates, limit);
+    if (needs_nms) count = suppress(sorted, count, iou, max_detections);
+    for (int i = threadIdx.x; i < min(count, max_detections); i += blockDim.x) {
+        Box box = sorted[i];
+        results[i] = {to_frame(box.x1, job->left, job->to_frame_x, job->frame_w),
+                      to_frame(box.y1, job->top, job->to_frame_y, job->frame_h),
+                      to_frame(box.x2, job->left, job->to_frame_x, job->frame_w),
+                      to_frame(box.y2, job->top, job->to_frame_y, job->frame_h),
+                      box.logit,
+                      box.class_id};
+    }
+    if (threadIdx.x == 0)
+        *summary = {min(count, max_detections), job->candidates > limit || count > max_detections, job->not_finite};
+}

@@ -1,0 +1,124 @@
+"""The pipeline for GPUs: two slots used in turn, so that one frame is prepared while another runs."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from aeroedge.core.contract import Contract, InputSpec
+from aeroedge.core.detections import Detections
+from aeroedge.core.errors import EngineError
+from aeroedge.core.frame import Frame, PixelFormat, checked_size_hw, plane_shapes
+from aeroedge.runtime.backends.base import DeviceNetwork
+from aeroedge.runtime.cuda.arrays import gpu_view
+from aeroedge.runtime.cuda.driver import Device, current, new_stream
+from aeroedge.runtime.cuda.graph import FrameGraph
+from aeroedge.runtime.cuda.intake import Intake
+from aeroedge.runtime.cuda.job import pack_job
+from aeroedge.runtime.cuda.memory import PinnedMemory
+from aeroedge.runtime.cuda.program import Program
+from aeroedge.runtime.decode import DecodeOptions, not_finite_error
+
+
+@dataclass
+class _Ticket:
+    held: object  # the frame's memory, which its owner must not free while the GPU reads it
+    detections: Detections | None = None
+
+
+class _Slot:
+    """A stream with its own graph, buffers and execution context. It holds one frame at a time.
+
+    Whoever needs the slot next collects the result into its ticket, so nobody ever waits for another caller.
+    """
+
+    def __init__(self, context: int, stream: int, intake: Intake, graph: FrameGraph, spec: InputSpec) -> None:
+        self._context, self._stream, self._intake, self._spec = context, stream, intake, spec
+        self._graph: FrameGraph | None = graph
+        self._ticket: _Ticket | None = None
+        self._lock = threading.Lock()
+
+    def submit(self, frame: Frame) -> Callable[[], Detections]:
+        on_host = all(isinstance(plane, np.ndarray) for plane in frame.planes)
+        with self._lock:
+            if self._graph is None:
+                raise EngineError("This Detector was closed by another thread. Close it after its last frame.")
+            borrowed = [] if on_host else [gpu_view(plane, self._stream) for plane in frame.planes]
+            checked_size_hw(frame.pixel_format, borrowed or frame.planes)
+            with current(self._context):
+                self._collect()
+                ticket = self._ticket = _Ticket(held=(frame, borrowed))
+                views = self._intake.from_host(frame.planes) if on_host else self._intake.from_gpu(borrowed)
+                self._graph.launch(pack_job(self._spec, frame, views))
+        return partial(self._result, ticket)
+
+    def retire(self) -> None:
+        with self._lock:
+            try:
+                self._collect()
+            finally:
+                self._graph = None
+
+    def _result(self, ticket: _Ticket) -> Detections:
+        with self._lock:
+            if self._ticket is ticket:
+                with current(self._context):
+                    self._collect()
+        if ticket.detections is None:
+            raise not_finite_error()
+        return ticket.detections
+
+    def _collect(self) -> None:
+        if self._ticket and self._graph:
+            self._ticket.detections = self._graph.wait()
+            self._ticket.held = None
+            self._ticket = None
+
+
+class CudaPipeline:
+    frames_in_flight = 2
+
+    def __init__(
+        self, device: Device, load_network: Callable[[], DeviceNetwork], contract: Contract, options: DecodeOptions
+    ) -> None:
+        self._context = context = device.context
+        slots = []
+        # `owner` frees in reverse order: first the slots drain, then the network goes, then what it ran on.
+        with current(context), ExitStack() as owner:
+            program = Program(owner, device)
+            buffers = owner.enter_context(ExitStack())
+            network = load_network()
+            owner.callback(network.close)
+            self.uses_cuda_graph = True
+            for _ in range(self.frames_in_flight):
+                stream = new_stream(buffers)
+                mailbox = PinnedMemory(context, FrameGraph.mailbox_bytes(options))
+                graph = FrameGraph(buffers, mailbox, stream, program, network, contract, options)
+                self.uses_cuda_graph &= graph.is_captured
+                slots.append(_Slot(context, stream, Intake(buffers, device, stream), graph, contract.input))
+                owner.callback(slots[-1].retire)
+            self.close = weakref.finalize(self, _release, context, owner.pop_all())
+        self.close.atexit = False  # by then PyCUDA may have destroyed a shared context; the driver frees it all
+        self._slots = itertools.cycle(slots)
+
+    def submit(self, frame: Frame) -> Callable[[], Detections]:
+        """Start on a frame. The returned call waits for its detections."""
+        return next(self._slots).submit(frame)
+
+    def lend_planes(self, pixel_format: PixelFormat, size_hw: tuple[int, int]) -> tuple[np.ndarray, ...]:
+        shapes = plane_shapes(pixel_format, size_hw)
+        with current(self._context):
+            memory = PinnedMemory(self._context, sum(map(prod, shapes)))
+        np.asarray(memory).fill(0)
+        return memory.planes(shapes)
+
+
+def _release(context: int, owner: ExitStack) -> None:
+    with current(context):
+        owner.close()

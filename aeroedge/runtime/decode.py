@@ -1,0 +1,135 @@
+"""Network outputs to detections on the CPU. This is the CPU path, and the reference for kernels/decode.cu.
+
+Both do the same float32 operations in the same order, so their results are equal bit for bit.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from aeroedge.core.contract import Contract, Head, boxes_xyxy
+from aeroedge.core.detections import Detections
+from aeroedge.core.errors import EngineError, InputError
+from aeroedge.core.letterbox import Letterbox
+
+MAX_DETECTIONS_LIMIT = 16384
+_CANDIDATES_PER_DETECTION = 8  # a head that needs NMS fires 4 to 5 cells for each object
+_NMS_CHUNK = 512  # bounds the pairs held at once, however crowded the frame
+
+
+@dataclass(frozen=True)
+class DecodeOptions:
+    confidence: float
+    iou: float
+    max_detections: int
+
+    def __post_init__(self) -> None:
+        for name, value in (("confidence", self.confidence), ("iou", self.iou)):
+            if not 0 <= value <= 1:
+                raise InputError(f"{name} is {value}. It must be from 0 to 1, such as 0.25.")
+        if not 1 <= self.max_detections <= MAX_DETECTIONS_LIMIT:
+            raise InputError(f"max_detections is {self.max_detections}. It must be from 1 to {MAX_DETECTIONS_LIMIT}.")
+
+    @property
+    def min_logit(self) -> np.float32:
+        """Thresholding logits spares a sigmoid at every cell."""
+        if self.confidence in (0, 1):
+            return np.float32(math.inf if self.confidence else -math.inf)
+        return np.float32(math.log(self.confidence / (1 - self.confidence)))
+
+    def max_candidates(self, head: Head) -> int:
+        return self.max_detections * (_CANDIDATES_PER_DETECTION if head.needs_nms else 1)
+
+
+class Decoder:
+    def __init__(self, contract: Contract, options: DecodeOptions) -> None:
+        self._head = contract.head
+        self._cells = contract.cells()
+        self._options = options
+        self._min_logit = options.min_logit
+
+    def __call__(self, logits: np.ndarray, distances: np.ndarray, box: Letterbox) -> Detections:
+        """`logits` is (classes, cells) and `distances` (4, cells)."""
+        cell, class_id, logit = self._candidates(logits)
+        limit = self._options.max_candidates(self._head)
+        truncated = len(cell) > limit
+        order = np.argsort(-logit, kind="stable")[:limit]  # ties stay in order of cell, then class
+        cell, class_id, logit = cell[order], class_id[order], logit[order]
+        xyxy = boxes_xyxy(distances.take(cell, axis=1), self._cells.take(cell, axis=1))
+        if not np.isfinite(xyxy).all():
+            raise not_finite_error()
+        if self._head.needs_nms:
+            kept = nms(xyxy, class_id, self._options.iou, self._options.max_detections + 1)
+            truncated |= len(kept) > self._options.max_detections
+            kept = kept[: self._options.max_detections]
+            xyxy, logit, class_id = xyxy.take(kept, axis=1), logit[kept], class_id[kept]
+        return to_detections(_to_frame(xyxy, box).T, logit, class_id, truncated)
+
+    def _candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A head that needs NMS offers each cell's best class; an NMS-free head, every class over the threshold."""
+        best = logits.max(axis=0)
+        if not best.max() < np.inf:
+            raise not_finite_error()
+        cell = (best > self._min_logit).nonzero()[0]
+        survivors = logits.take(cell, axis=1)
+        if self._head.needs_nms:
+            return cell, survivors.argmax(axis=0), best[cell]
+        row, class_id = (self._min_logit < survivors.T).nonzero()
+        return cell[row], class_id, survivors[class_id, row]
+
+
+def _to_frame(xyxy: np.ndarray, box: Letterbox) -> np.ndarray:
+    pad, scale, limit = np.array([(box.left, box.top) * 2, box.to_frame_xy * 2, box.frame_hw[::-1] * 2], np.float32)
+    return np.minimum(np.maximum((xyxy - pad[:, None]) * scale[:, None], 0), limit[:, None])
+
+
+def nms(xyxy: np.ndarray, class_id: np.ndarray, iou: float, limit: int) -> np.ndarray:
+    """Positions that greedy class-aware NMS keeps among (4, n) boxes sorted best first. Stops once it has `limit`."""
+    kept = np.empty(0, np.intp)
+    for start in range(0, len(class_id), _NMS_CHUNK):
+        rivals = np.concatenate([kept, np.arange(start, min(start + _NMS_CHUNK, len(class_id)))])
+        better, worse = _overlapping_pairs(xyxy.take(rivals, axis=1), class_id[rivals], np.float32(iou))
+        # A box lives unless a better living box overlaps it. Each round settles at least the best unsettled box,
+        # so this ends at the greedy answer; real frames take two or three rounds.
+        alive, before = np.ones(len(rivals), bool), None
+        while before != (before := alive.tobytes()):
+            beaten = worse[alive[better]]
+            alive[:] = True
+            alive[beaten] = False
+        kept = rivals[alive]
+        if len(kept) >= limit:
+            break
+    return kept
+
+
+def _overlapping_pairs(xyxy: np.ndarray, class_id: np.ndarray, iou: np.float32) -> tuple[np.ndarray, np.ndarray]:
+    """Same-class pairs over `iou`, as (lower positions, higher positions). A sweep along x skips distant pairs."""
+    by_x = xyxy[0].argsort()
+    after = np.arange(1, len(by_x) + 1)
+    counts = np.maximum(xyxy[0].take(by_x).searchsorted(xyxy[2].take(by_x)) - after, 0)
+    ends = counts.cumsum()
+    one = by_x.repeat(counts)
+    other = by_x.take(np.arange(ends[-1]) + (after + counts - ends).repeat(counts))
+    a, b = xyxy.take(one, axis=1), xyxy.take(other, axis=1)
+    sides = np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0)
+    shared = sides[0] * sides[1]
+    area = (xyxy[2] - xyxy[0]) * (xyxy[3] - xyxy[1])
+    over = (shared > 0) & (shared > iou * (area.take(one) + area.take(other) - shared))
+    over &= class_id.take(one) == class_id.take(other)
+    one, other = one[over], other[over]
+    return np.minimum(one, other), np.maximum(one, other)
+
+
+def to_detections(xyxy: np.ndarray, logit: np.ndarray, class_id: np.ndarray, truncated: bool) -> Detections:
+    """The last step of both paths. It copies, and drops boxes that lay wholly in the padding."""
+    visible = (xyxy[:, 2] > xyxy[:, 0]) & (xyxy[:, 3] > xyxy[:, 1])
+    confidence = np.exp(-np.logaddexp(np.float32(0), -logit[visible]))  # a sigmoid that cannot overflow
+    return Detections(np.ascontiguousarray(xyxy[visible]), confidence, class_id[visible].astype(np.int32), truncated)
+
+
+def not_finite_error() -> EngineError:
+    return EngineError(
+        "The network gave NaN or infinity for this frame, most likely from an FP16 overflow. Build the engine again "
+        "with --calibration frames like this one, so that large layers stay in FP32, or with --precision fp32."
+    )

@@ -1,0 +1,113 @@
+"""The object that runs on board."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from aeroedge.core.detections import Detections
+from aeroedge.core.errors import EngineError, InputError
+from aeroedge.core.frame import ColorMatrix, Frame, PixelFormat
+from aeroedge.core.manifest import Backend, EngineFolder
+from aeroedge.runtime.backends.select import open_pipeline
+from aeroedge.runtime.decode import DecodeOptions
+
+if TYPE_CHECKING:
+    from aeroedge.runtime.cpu import CpuPipeline
+    from aeroedge.runtime.cuda.pipeline import CudaPipeline
+
+Image = TypeVar("Image")
+
+DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS = 0.25, 0.7, 4096
+
+
+class Detector:
+    """Finds objects with an engine folder. One detector may be called from any number of threads.
+
+    `backend` overrides the one that the folder was built for. `iou` is the overlap past which NMS drops a box, for
+    heads that need it. A frame with more than `max_detections` objects comes back with `truncated` set.
+    """
+
+    def __init__(
+        self,
+        engine: str | Path,
+        *,
+        confidence: float = DEFAULT_CONFIDENCE,
+        iou: float = DEFAULT_IOU,
+        max_detections: int = DEFAULT_MAX_DETECTIONS,
+        backend: Backend | None = None,
+    ) -> None:
+        options = DecodeOptions(confidence, iou, max_detections)
+        folder = EngineFolder.open(engine)
+        self.manifest = folder.manifest
+        self.class_names = folder.manifest.contract.head.class_names
+        self.backend = backend or folder.manifest.backend
+        self._pipeline: CpuPipeline | CudaPipeline | None = open_pipeline(folder, backend, options)
+        self.uses_cuda_graph = self._pipeline.uses_cuda_graph
+
+    def __call__(self, image: Any) -> Detections:
+        """`image` is a Frame, or a (height, width, 3) uint8 BGR array on the host or on the GPU."""
+        return self._submit(image)()
+
+    def stream(self, images: Iterable[Image]) -> Iterator[tuple[Image, Detections]]:
+        """Yield each image with its detections, in order. On a GPU the next image is already running meanwhile.
+
+        So leave a lent or GPU buffer untouched until it has been yielded; two buffers used in turn are enough.
+        """
+        pending: deque[tuple[Image, Callable[[], Detections]]] = deque()
+        depth = self._open().frames_in_flight
+        source = iter(images)
+        failure = None
+        while True:
+            try:
+                image = next(source)
+                pending.append((image, self._submit(image)))
+            except StopIteration:
+                break
+            except Exception as error:  # the frame in flight is still good: hand it over first
+                failure = error
+                break
+            if len(pending) == depth:
+                image, result = pending.popleft()
+                yield image, result()
+        for image, result in pending:
+            yield image, result()
+        if failure:
+            raise failure
+
+    def lend_frame(
+        self,
+        size_hw: tuple[int, int],
+        pixel_format: PixelFormat = "bgr",
+        *,
+        matrix: ColorMatrix = "bt601",
+        full_range: bool = False,
+    ) -> Frame:
+        """A frame whose NumPy planes the GPU can read. Fill them, pass the frame, and reuse it.
+
+        A Jetson reads it in place; a discrete GPU uploads it directly. It lives for as long as any view of it.
+        """
+        height, width = size_hw
+        return Frame(self._open().lend_planes(pixel_format, (height, width)), pixel_format, matrix, full_range)
+
+    def close(self) -> None:
+        """Wait for frames in flight, then free the engine and its memory."""
+        pipeline, self._pipeline = self._pipeline, None
+        if pipeline:
+            pipeline.close()
+
+    def __enter__(self) -> "Detector":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self) -> "CpuPipeline | CudaPipeline":
+        if (pipeline := self._pipeline) is None:
+            raise EngineError("This Detector is closed. Use it inside its `with` block, or make a new one.")
+        return pipeline
+
+    def _submit(self, image: Any) -> Callable[[], Detections]:
+        if image is None or isinstance(image, str | Path):
+            raise InputError(f"The image is {image!r}, and pixels are needed. aeroedge.open_source(path) reads files.")
+        return self._open().submit(image if isinstance(image, Frame) else Frame((image,)))

@@ -1,0 +1,29 @@
+"""What this machine is, found without loading any GPU library."""
+
+import ctypes
+import platform
+from pathlib import Path
+
+# Containers may hide some of these, so any one is enough.
+JETSON_MARKS = [Path("/etc/nv_tegra_release"), Path("/dev/nvgpu"), Path("/dev/nvhost-gpu")]
+GPU_NODES = Path("/dev")
+_CUDA_ERROR_STUB_LIBRARY, _CUDA_ERROR_NO_DEVICE = 34, 100
+
+
+def is_jetson() -> bool:
+    return any(mark.exists() for mark in JETSON_MARKS)
+
+
+def has_nvidia_gpu() -> bool:
+    """True for a GPU that is broken too, so that it is reported and not passed over."""
+    if is_jetson() or any(GPU_NODES.glob("nvidia[0-9]*")):
+        return True
+    try:  # Windows and WSL have no device nodes
+        driver = ctypes.CDLL("nvcuda.dll" if platform.system() == "Windows" else "libcuda.so.1")
+    except OSError:
+        return False
+    return driver.cuInit(0) not in (_CUDA_ERROR_STUB_LIBRARY, _CUDA_ERROR_NO_DEVICE)
+
+
+def platform_name() -> str:
+    return f"{platform.system()} {platform.machine()}"
