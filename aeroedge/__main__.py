@@ -1,0 +1,3 @@
+from aeroedge.cli.main import main
+
+main()

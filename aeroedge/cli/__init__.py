@@ -1,0 +1,1 @@
+"""The `aeroedge` command. It only parses and prints."""

@@ -1,0 +1,93 @@
+"""The options that describe a model, shared by export, calibrate and build-engine."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from aeroedge.core.errors import InputError
+
+if TYPE_CHECKING:
+    from aeroedge.compiler.options import ModelOptions
+
+
+def _option(help_text: str, metavar: str, *names: str) -> Any:
+    return typer.Option(*names, help=help_text, metavar=metavar, rich_help_panel="Describing the model")
+
+
+def _parse(
+    size: Annotated[str | None, _option("Input size of a module or a dynamic ONNX: 640 or 640x384.", "WxH")] = None,
+    class_names: Annotated[str | None, _option("car,bus,... or a text file with a name a line.", "NAMES")] = None,
+    channel_order: Annotated[str | None, _option("The order that the network takes (rgb).", "rgb|bgr")] = None,
+    scale: Annotated[str | None, _option("Pixels are multiplied by this first (1/255).", "X")] = None,
+    mean: Annotated[str | None, _option("Then this is subtracted (0).", "A,B,C")] = None,
+    std: Annotated[str | None, _option("Then they are divided by this (1).", "A,B,C")] = None,
+    pad_color: Annotated[str | None, _option("Letterbox padding, from 0 to 255 (114).", "A,B,C")] = None,
+    layout: Annotated[str | None, _option("For a custom head: xywh, xyxy or xywh-objectness.", "NAME")] = None,
+    nms: Annotated[
+        bool | None, _option("Whether the head needs NMS (read from the graph).", "", "--nms/--no-nms")
+    ] = None,
+) -> "ModelOptions":
+    from aeroedge.compiler.options import ModelOptions
+
+    fields = {
+        "size_hw": size and _numbers("--size", size, 2, int)[::-1],
+        "class_names": class_names and _names(class_names),
+        "channel_order": channel_order and channel_order.lower(),
+        "scale": scale and _numbers("--scale", scale, 1, _real)[0],
+        "mean": mean and _numbers("--mean", mean, 3, _real),
+        "std": std and _numbers("--std", std, 3, _real),
+        "pad_color": pad_color and _numbers("--pad-color", pad_color, 3, int),
+        "layout": layout and layout.lower(),
+        "needs_nms": nms,
+    }
+    return ModelOptions(**fields)  # type: ignore[arg-type]  # the compiler checks each value
+
+
+def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace a command's `options` parameter with the flags above."""
+    flags = inspect.signature(_parse).parameters
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        options = _parse(**{name: given.pop(name) for name in flags})
+        command(**given, options=options)
+
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *flags.values())]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _real(text: str) -> float:
+    return float(Fraction(text))
+
+
+def _numbers(flag: str, text: str, count: int, convert: Callable[[str], Any]) -> tuple[Any, ...]:
+    """`count` numbers; one alone stands for them all."""
+    try:
+        values = tuple(map(convert, re.split(r"\s*[,xX]\s*|\s+", text.strip("()[] "))))
+    except (ValueError, ZeroDivisionError):
+        values = ()
+    if len(values) not in (1, count):
+        needed = "one number" if count == 1 else f"one number or {count}"
+        raise InputError(f"{flag} is {text!r}, and takes {needed}. See --help for an example.")
+    return values * (count // len(values))
+
+
+def _names(text: str) -> tuple[str, ...]:
+    separator = ","
+    if "," not in text and (Path(text).is_file() or Path(text).suffix.lower() in (".txt", ".names")):
+        try:
+            text, separator = Path(text).read_text(encoding="utf-8-sig"), "\n"
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"Cannot read class names from {text}: {error}. Give a UTF-8 file.") from error
+    if names := tuple(name.strip() for name in text.split(separator) if name.strip()):
+        return names
+    raise InputError("--class-names names no class. Give car,bus,... or a file with a name on each line.")

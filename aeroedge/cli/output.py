@@ -1,0 +1,66 @@
+"""What the commands print. Results go to standard output; progress and errors to standard error."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+
+from aeroedge.core.manifest import Manifest
+from aeroedge.core.progress import Progress
+from aeroedge.runtime.backends.tensorrt_library import TITLES
+
+# Markup is off, since paths and class names are the user's text.
+out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """A bar for each step in a terminal; in a log, a line as each step starts."""
+    columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn()
+    tasks: dict[str, bars.TaskID] = {}
+    with bars.Progress(*columns, bars.TimeElapsedColumn(), console=err, disable=not err.is_terminal) as display:
+
+        def report(step: str, done: int, total: int | None) -> None:
+            if step not in tasks:
+                tasks[step] = display.add_task(step, total=total)
+                if not err.is_terminal:
+                    err.print(f"{step}...")
+            display.update(tasks[step], completed=done, total=total)
+
+        yield report
+
+
+def print_manifest(manifest: Manifest) -> None:
+    spec, head, plan, check = manifest.contract.input, manifest.contract.head, manifest.plan, manifest.check
+    precision = manifest.precision.upper()
+    if manifest.int8_convolutions:
+        precision += f" in {manifest.int8_convolutions} of {manifest.convolutions} convolutions"
+    if manifest.fp32_for_range:
+        precision += f"; {len(manifest.fp32_for_range)} layers stay FP32 for their range"
+    names = ", ".join(head.class_names[:8]) + (", ..." if len(head.class_names) > 8 else "")
+    cells = f"strides {', '.join(map(str, head.strides))}" if head.strides else "the model's own decoding"
+    rows = {
+        "Model": manifest.name,
+        "Backend": f"{TITLES[plan.library]} {plan.version}, {plan.typing} typing" if plan else manifest.backend,
+        "Precision": precision,
+        "Built on": ", ".join([manifest.platform, *([manifest.gpu.name] if manifest.gpu else [])]),
+        "Input": f"{spec.size_hw[1]}x{spec.size_hw[0]} {spec.channel_order.upper()}, scale {spec.scale:.6g}, "
+        f"mean {spec.mean}, std {spec.std}, padding {spec.pad_color}",
+        "Head": f"{head.cell_count} cells, {cells}, {'needs NMS' if head.needs_nms else 'NMS-free'}",
+        "Classes": f"{len(head.class_names)}: {names}",
+        "Calibration": manifest.calibration_frames and f"{manifest.calibration_frames} frames",
+        "Checked": check and f"{check.ran}",
+        "Against float": check
+        and f"logits {check.logit_error:.1%} and distances {check.distance_error:.1%} off, on {check.frames}",
+        "Files": ", ".join(manifest.sha256),
+    }
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, value in rows.items():
+        if value:
+            table.add_row(label, str(value))
+    out.print(table, soft_wrap=False)

@@ -1,0 +1,1 @@
+"""From a PyTorch module or an ONNX file to an engine folder."""

@@ -1,0 +1,59 @@
+"""Writing a model as the plain ONNX that other YOLO tools read."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from aeroedge.compiler import graphs
+from aeroedge.compiler.graphs import add_node
+from aeroedge.compiler.options import ModelOptions, metadata_of, write_metadata
+from aeroedge.compiler.source import Source, load_source
+from aeroedge.core.contract import Contract
+from aeroedge.core.files import refuse_overwriting, whole_file
+from aeroedge.core.progress import Progress, silent
+
+_OURS = "aeroedge/decode/"
+
+
+def export(
+    model: str | Path,
+    output: str | Path,
+    *,
+    weights: str | Path | None = None,
+    options: ModelOptions | None = None,
+    progress: Progress = silent,
+) -> Contract:
+    """Write `model` with one output, (1, 4 + classes, cells): centre x, centre y, width and height, then scores.
+
+    A PyTorch module is always checked against its export.
+    """
+    refuse_overwriting(Path(output), [model, weights])
+    with whole_file(Path(output)) as draft:
+        source = load_source(model, weights, options, progress)
+        draft.write_bytes(_with_yolo_output(source).SerializeToString())
+    return source.contract
+
+
+def _with_yolo_output(source: Source) -> onnx.ModelProto:
+    graph, head, cells = graphs.to_graph(source.model), source.contract.head, source.contract.cells()[None]
+    logits, distances = graph.outputs
+
+    def node(op: str, name: str, *inputs: object, **attrs: object) -> graphs.Tensor:
+        return add_node(graph, op, list(inputs), _OURS + name, **attrs)
+
+    left_top, right_bottom = (
+        node("Slice", f"from_{start}", distances, *np.array([[start], [start + 2], [1]], np.int64)) for start in (0, 2)
+    )
+    low, high = node("Sub", "low", cells[:, :2], left_top), node("Add", "high", cells[:, :2], right_bottom)
+    centre = node("Mul", "centre", node("Add", "sum", low, high), np.array(0.5, np.float32))
+    boxes = node("Mul", "boxes", node("Concat", "xywh", centre, node("Sub", "size", high, low), axis=1), cells[:, 2:])
+    output = add_node(graph, "Concat", [boxes, node("Sigmoid", "scores", logits)], _OURS + "output", axis=1)
+    if clash := graph.tensors().get("output0"):
+        clash.name += "/inner"
+    output.name, output.shape = "output0", (1, 4 + len(head.class_names), head.cell_count)
+    graph.outputs = [output]
+    model = graphs.to_model(graph)
+    onnx.helper.set_model_props(model, metadata_of(source.model))
+    write_metadata(model, source.contract, layout=None if head.strides else "xywh")
+    return model

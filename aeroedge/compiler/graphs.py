@@ -1,0 +1,145 @@
+"""Small tools that the ONNX passes share. Layers are found by structure, never by name."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from aeroedge.core.contract import InputSpec
+from aeroedge.core.errors import ModelError, first_line
+from aeroedge.runtime.backends.onnxruntime import open_session
+
+OPSET, IR_VERSION = 19, 9
+REARRANGING = {
+    "Concat",
+    "Flatten",
+    "Gather",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+}
+
+# graphsurgeon's classes, which carry no usable types
+Graph: TypeAlias = Any
+Node: TypeAlias = Any
+Tensor: TypeAlias = Any
+
+
+def to_graph(model: onnx.ModelProto) -> Graph:
+    """An editable copy, in running order, with every tensor's type and shape."""
+    return gs.import_onnx(onnx.shape_inference.infer_shapes(model, data_prop=True)).toposort()
+
+
+def to_model(graph: Graph) -> onnx.ModelProto:
+    """The graph without its dead nodes, at our opset. Every node gets a unique name: TensorRT's layers take them."""
+    graph.cleanup().toposort()
+    taken: set[str] = set()
+    for node in graph.nodes:
+        node.name = node.name or node.outputs[0].name
+        while node.name in taken:
+            node.name += "_"
+        taken.add(node.name)
+    model = gs.export_onnx(graph, opset_imports=[onnx.helper.make_opsetid("", OPSET)])
+    model.ir_version = IR_VERSION
+    return model
+
+
+def add_node(graph: Graph, op: str, inputs: list[Any], name: str, dtype: Any = np.float32, **attrs: Any) -> Tensor:
+    """Append a node whose one output is called `name`. NumPy inputs become constants."""
+    inputs = [gs.Constant(f"{name}/{i}", x) if isinstance(x, np.ndarray) else x for i, x in enumerate(inputs)]
+    output = gs.Variable(name, dtype)
+    graph.nodes.append(gs.Node(op, name, attrs, inputs, [output]))
+    return output
+
+
+def is_constant(tensor: Tensor) -> bool:
+    return isinstance(tensor, gs.Constant)
+
+
+def is_float32(tensor: Tensor) -> bool:
+    return bool(tensor.name) and tensor.dtype == np.float32
+
+
+def producers(node: Node) -> list[Node]:
+    return [producer for tensor in node.inputs for producer in tensor.inputs]
+
+
+def consumers(node: Node) -> list[Node]:
+    return [consumer for tensor in node.outputs for consumer in tensor.outputs]
+
+
+def reach(
+    start: Iterable[Node], step: Callable[[Node], list[Node]], through: Callable[[Node], bool] = lambda _: True
+) -> dict[int, Node]:
+    """Nodes found by stepping from `start`, by id (they cannot be hashed). The walk goes on past `through` only."""
+    found: dict[int, Node] = {}
+    frontier = [neighbour for node in start for neighbour in step(node)]
+    while frontier:
+        node = frontier.pop()
+        if id(node) not in found:
+            found[id(node)] = node
+            if through(node):
+                frontier += step(node)
+    return found
+
+
+def is_learned(node: Node) -> bool:
+    """A layer with trained weights. The weighted sum that follows a DFL softmax is decoding, and does not count."""
+    if node.op not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or not is_constant(node.inputs[1]):
+        return False
+    weights = node.inputs[1].values
+    return not np.array_equal(weights.ravel()[:64], np.arange(weights.size)[:64]) or weights.size < 2
+
+
+def last_layers(graph: Graph) -> list[Node]:
+    """The learned layers that no other follows: one for each branch of the head at each level."""
+    learned = [node for node in graph.nodes if is_learned(node)]
+    earlier = reach(learned, producers)
+    return [node for node in learned if id(node) not in earlier]
+
+
+def tail(graph: Graph) -> list[Node]:
+    """The decoding that comes after all learned layers, in running order."""
+    last = last_layers(graph)
+    body = reach(last, producers).keys() | set(map(id, last))
+    return [node for node in graph.nodes if id(node) not in body]
+
+
+def runner(graph: Graph, tensors: list[Tensor]) -> Callable[[np.ndarray], list[np.ndarray]]:
+    """A function from the input to the values of these tensors."""
+    outputs, graph.outputs = list(graph.outputs), [*graph.outputs, *(t for t in tensors if t not in graph.outputs)]
+    session = open_session(to_model(graph.copy()).SerializeToString())
+    graph.outputs = outputs
+    names, input_name = [tensor.name for tensor in tensors], graph.inputs[0].name
+
+    def run(images: np.ndarray) -> list[np.ndarray]:
+        try:
+            return session.run(names, {input_name: images})
+        except Exception as error:  # ONNX Runtime's error types share no base
+            raise ModelError(
+                f"The model does not run on a {images.shape[3]}x{images.shape[2]} input: {first_line(error)}\n"
+                "Give a --size that is a multiple of its largest stride, usually 32."
+            ) from error
+
+    return run
+
+
+def probe_inputs(spec: InputSpec) -> Iterator[np.ndarray]:
+    """Generated network inputs, for when there are no frames: patches at several scales, then harsh extremes."""
+    height, width = spec.size_hw
+    rng = np.random.default_rng(0)
+
+    def patches(side: int) -> np.ndarray:
+        coarse = rng.uniform(0, 255, (3, height // side + 1, width // side + 1))
+        return coarse.repeat(side, 1).repeat(side, 2)[:, :height, :width]
+
+    gain, bias, _ = spec.gain_bias_pad()[:, :, None, None]
+    mixed = 0.5 * patches(48) + 0.35 * patches(12) + 0.15 * patches(3)
+    for pixels in (mixed, 255 * (patches(4) > 128), np.zeros_like(mixed), np.full_like(mixed, 255)):
+        yield (np.rint(pixels) * gain + bias).astype(np.float32)[None]

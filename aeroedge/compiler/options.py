@@ -1,0 +1,94 @@
+"""What a user or a file's metadata says about a model."""
+
+import ast
+from typing import Any, Literal
+
+import msgspec
+import onnx
+
+from aeroedge.core.contract import ChannelOrder, Contract, InputSpec, Triple, check_input_size
+from aeroedge.core.errors import InputError, ModelError
+
+Layout = Literal["xywh", "xyxy", "xywh-objectness"]
+DEFAULT_SIZE_HW = (640, 640)
+_OUR_KEY = "aeroedge"
+
+
+class ModelOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Each field left at None comes from the model's metadata, or else has YOLO's usual value."""
+
+    size_hw: tuple[int, int] | None = None
+    channel_order: ChannelOrder | None = None
+    scale: float | None = None
+    mean: Triple | None = None
+    std: Triple | None = None
+    pad_color: tuple[int, int, int] | None = None
+    class_names: tuple[str, ...] | None = None
+    layout: Layout | None = None  # for a model that decodes its boxes in a way of its own
+    needs_nms: bool | None = None
+    strides: tuple[int, ...] | None = None  # for a model that returns logits and distances
+
+    def over(self, fallback: "ModelOptions") -> "ModelOptions":
+        """These options, with the gaps filled from `fallback`. Types and lengths are checked on the way."""
+        try:
+            merged = msgspec.convert(msgspec.to_builtins(fallback) | msgspec.to_builtins(self), ModelOptions)
+        except (msgspec.ValidationError, TypeError) as error:
+            raise InputError(f"A model option is not valid: {error}. docs/models.md lists them.") from error
+        check_input_size(merged.size_hw or DEFAULT_SIZE_HW)
+        return merged
+
+    def input_spec(self, size_hw: tuple[int, int]) -> InputSpec:
+        given: dict[str, Any] = {name: getattr(self, name) for name in InputSpec.__struct_fields__} | {
+            "size_hw": size_hw
+        }
+        return InputSpec(**{name: value for name, value in given.items() if value is not None})
+
+
+def metadata_of(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
+
+
+def names_in_order(names: object) -> tuple[str, ...]:
+    """Class names from a list, or from a dict by class id."""
+    if isinstance(names, dict):
+        by_id = {int(key): name for key, name in names.items()}
+        names = [by_id[class_id] for class_id in range(len(by_id))]
+    if not isinstance(names, list | tuple):
+        raise TypeError(f"class names must be a list or a dict, not {names!r}")
+    return tuple(map(str, names))
+
+
+def read_metadata(model: onnx.ModelProto) -> ModelOptions:
+    """Our own entry, over the entries that Ultralytics and its followers write."""
+    metadata = metadata_of(model)
+    try:
+        size = ast.literal_eval(metadata.get("imgsz", "None"))
+        theirs = ModelOptions(
+            size_hw=(size, size) if isinstance(size, int) else size,
+            class_names=names_in_order(ast.literal_eval(metadata["names"])) if "names" in metadata else None,
+            needs_nms=True if metadata.get("end2end") == "False" else None,  # "True" is also set for built-in NMS
+        )
+        return msgspec.json.decode(metadata.get(_OUR_KEY, "{}"), type=ModelOptions).over(theirs)
+    except (ValueError, SyntaxError, TypeError, KeyError, msgspec.DecodeError, InputError) as error:
+        raise ModelError(
+            f"The model's names, imgsz or {_OUR_KEY} metadata cannot be read ({error!r}). Export the model again."
+        ) from error
+
+
+def write_metadata(model: onnx.ModelProto, contract: Contract, layout: Layout | None = None) -> None:
+    """Describe the model to us and to other YOLO tools. Other entries, such as its licence, stay."""
+    head = contract.head
+    ours = ModelOptions(
+        **msgspec.structs.asdict(contract.input), needs_nms=head.needs_nms, strides=head.strides, layout=layout
+    )
+    entries = {
+        "task": "detect",
+        "names": repr(dict(enumerate(head.class_names))),
+        "imgsz": repr(list(contract.input.size_hw)),
+        "stride": str(max(head.strides, default=32)),
+        "batch": "1",
+        "channels": "3",
+        "end2end": "False",
+        _OUR_KEY: msgspec.json.encode(ours).decode(),
+    }
+    onnx.helper.set_model_props(model, metadata_of(model) | entries)

@@ -1,0 +1,128 @@
+"""From an ONNX file as users have it to a static, simplified FP32 graph at our opset."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnx_graphsurgeon as gs
+
+from aeroedge.compiler.graphs import IR_VERSION, OPSET
+from aeroedge.compiler.half import to_float32
+from aeroedge.compiler.options import DEFAULT_SIZE_HW
+from aeroedge.core.errors import ModelError, first_line
+
+_NMS_PLUGINS = {"EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT"}
+_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
+
+
+def read_onnx(path: Path) -> onnx.ModelProto:
+    remedy = "Copy or export it again."
+    try:
+        model = onnx.load(path, format="protobuf")
+    except Exception as error:  # from protobuf, the file system, or the check on external weights
+        raise ModelError(f"{path} is cut off or is not an ONNX file ({first_line(error)}). {remedy}") from error
+    if not (model.graph.node and model.graph.output and model.opset_import):
+        raise ModelError(f"{path} is cut off or is not an ONNX file (it holds no complete graph). {remedy}")
+    return model
+
+
+def input_size_hw(
+    model: onnx.ModelProto, asked: tuple[int, int] | None, noted: tuple[int, int] | None
+) -> tuple[int, int]:
+    """The size to build for: a static model's own; for a dynamic one the user's, or else its metadata's."""
+    inputs = _inputs(model)
+    tensor = inputs[0].type.tensor_type if len(inputs) == 1 else onnx.TypeProto.Tensor()
+    sides = [max(side.dim_value, 0) for side in tensor.shape.dim]  # 0 where dynamic
+    if len(sides) != 4 or sides[1] not in (0, 3) or tensor.elem_type not in _FLOATS:
+        found = "; ".join(onnx.helper.printable_value_info(value) for value in inputs) or "nothing"
+        raise ModelError(
+            f"The model takes {found}. A detector must take one float image of shape (batch, 3, height, width). "
+            "Export it without preprocessing in the graph."
+        )
+    if sides[0] > 1:
+        raise ModelError(f"The model is fixed to batches of {sides[0]}. Export it with batch=1, or as dynamic.")
+    wanted = asked or noted or DEFAULT_SIZE_HW
+    size_hw = (sides[2] or wanted[0], sides[3] or wanted[1])
+    if asked and asked != size_hw:
+        raise ModelError(
+            f"The model's input is fixed at {size_hw[1]}x{size_hw[0]}, not {asked[1]}x{asked[0]}. "
+            "Leave out --size, or export the model at that size or as dynamic."
+        )
+    return size_hw
+
+
+def simplify(model: onnx.ModelProto, size_hw: tuple[int, int]) -> onnx.ModelProto:
+    import onnxsim  # slow to load, and a rebuild does not need it
+
+    model = onnx.inliner.inline_local_functions(model)  # a copy
+    _check_operators(model)
+    _tidy(model)
+    for side, size in zip(_inputs(model)[0].type.tensor_type.shape.dim, (1, 3, *size_hw), strict=True):
+        side.dim_value = size
+    # Recorded shapes may be symbolic or stale; they are all inferred again.
+    del model.graph.value_info[:]
+    for output in model.graph.output:
+        for side in output.type.tensor_type.shape.dim:
+            side.Clear()
+    try:
+        model = onnx.version_converter.convert_version(to_float32(model), OPSET)
+    except Exception as error:
+        raise ModelError(
+            f"The model cannot be converted to opset {OPSET}: {first_line(error)}\nExport it with opset={OPSET}."
+        ) from error
+    model.ir_version = IR_VERSION
+    try:
+        with _native_stderr_dropped():
+            return _tidy(onnxsim.simplify(model)[0])
+    except Exception as error:
+        raise ModelError(
+            f"The model is not a valid graph for a {size_hw[1]}x{size_hw[0]} input: {first_line(error)}\n"
+            "Export it again, or give a --size that is a multiple of its largest stride."
+        ) from error
+
+
+@contextmanager
+def _native_stderr_dropped() -> Iterator[None]:
+    """onnxsim's C++ prints a warning for each constant that it only manages to fold in a later round."""
+    with os.fdopen(os.dup(2), "wb") as original, Path(os.devnull).open("wb") as null:
+        os.dup2(null.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 2)
+
+
+def _inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    weights = {tensor.name for tensor in model.graph.initializer}  # old exporters list these as inputs too
+    return [value for value in model.graph.input if value.name not in weights]
+
+
+def _tidy(model: onnx.ModelProto) -> onnx.ModelProto:
+    """In place: nodes in running order (FP16 converters append theirs), constants as weights, no NMS plugin."""
+    graph = gs.import_onnx(model)
+    for node in graph.nodes:
+        if node.op == "Constant" and "value" in node.attrs and node.outputs[0] not in graph.outputs:
+            node.outputs.pop().to_constant(node.attrs["value"].values)
+        elif node.op in _NMS_PLUGINS:  # only TensorRT can run it, so the graph ends at its boxes and scores
+            graph.outputs = [tensor.to_variable(np.float32, [None] * 3) for tensor in node.inputs[:2]]
+    model.graph.CopyFrom(gs.export_onnx(graph.cleanup().toposort(), do_type_check=False).graph)
+    return model
+
+
+def _check_operators(model: onnx.ModelProto) -> None:
+    used = {(node.op_type, node.domain.removeprefix("ai.onnx")) for node in model.graph.node}
+    if any(op in ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear") for op, _ in used):
+        raise ModelError("The model is already quantized. Give the float model; --precision int8 calibrates it.")
+    if unknown := sorted(
+        f"{domain}::{op}".lstrip(":")
+        for op, domain in used
+        if op not in _NMS_PLUGINS and (domain or not onnx.defs.has(op))
+    ):
+        raise ModelError(
+            f"The model uses {', '.join(unknown)}, which is not a standard ONNX operator. "
+            "Rewrite that layer with standard operators and export the model again."
+        )

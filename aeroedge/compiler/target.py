@@ -1,0 +1,36 @@
+"""Choosing what to build for on this machine."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from aeroedge.core.errors import InputError
+from aeroedge.core.manifest import Backend, Gpu, Precision
+from aeroedge.runtime import machine
+from aeroedge.runtime.backends.select import CPU_BACKENDS, check_backend, open_device
+from aeroedge.runtime.backends.tensorrt_library import Library, find_library
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: Backend
+    precision: Precision
+    cpu_fallback: bool
+    gpu: Gpu | None
+    library: Library | None
+
+
+def choose_target(backend: Backend | Literal["auto"], precision: Precision | Literal["auto"]) -> Target:
+    if precision not in ("auto", *get_args(Precision)):
+        raise InputError(f"Unknown precision {precision!r}. Use auto, {', '.join(get_args(Precision))}.")
+    has_gpu = backend not in CPU_BACKENDS and machine.has_nvidia_gpu()
+    cpu_fallback = backend == "auto" and not has_gpu
+    if backend == "auto":
+        backend = "tensorrt" if has_gpu else "onnxruntime"
+    check_backend(backend)
+    on_cpu = backend in CPU_BACKENDS
+    library = find_library(has_gpu) if backend == "tensorrt" else None
+    builds_blind = library is not None and not has_gpu  # TensorRT-RTX alone
+    gpu = None if on_cpu or builds_blind else open_device(backend).gpu
+    if precision == "auto":
+        precision = "fp32" if on_cpu else "fp16"
+    return Target(backend, precision, cpu_fallback, gpu, library)

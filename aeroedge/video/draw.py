@@ -1,0 +1,42 @@
+"""Drawing detections on a frame."""
+
+import colorsys
+from collections.abc import Sequence
+
+import numpy as np
+
+from aeroedge.core.detections import Detections
+from aeroedge.core.errors import require
+from aeroedge.core.frame import Frame
+from aeroedge.runtime.preprocess import host_size_hw, resized_rgb
+
+
+def annotate(frame: Frame, found: Detections, class_names: Sequence[str]) -> np.ndarray:
+    """A BGR copy of a host frame with its boxes. A label that would cover another is left out, the less sure first."""
+    cv2 = require("cv2", "opencv")
+    height, width = host_size_hw(frame)
+    image = cv2.merge(resized_rgb(frame, (height, width))[::-1])
+    thickness = max(1, round(max(height, width) / 1200))
+    font = (cv2.FONT_HERSHEY_SIMPLEX, 0.36 * thickness)
+    corners = np.rint(found.xyxy).astype(int).tolist()
+    colours = [_colour_bgr(class_id) for class_id in found.class_id.tolist()]
+    for (x1, y1, x2, y2), colour in zip(corners, colours, strict=True):
+        cv2.rectangle(image, (x1, y1), (x2, y2), colour, thickness)
+    labelled = np.zeros((height, width), bool)
+    for (x, y, _, _), colour, class_id, confidence in zip(
+        corners, colours, found.class_id, found.confidence, strict=True
+    ):
+        text = f"{class_names[class_id]} {confidence:.2f}"
+        (text_w, text_h), descent = cv2.getTextSize(text, *font, thickness)
+        left, top = max(0, min(x, width - text_w)), max(0, y - text_h - descent)
+        place = np.s_[top : top + text_h + descent, left : left + text_w]
+        if not labelled[place].any():
+            labelled[place] = True
+            image[place] = colour
+            cv2.putText(image, text, (left, top + text_h), *font, (0, 0, 0), thickness, cv2.LINE_AA)
+    return image
+
+
+def _colour_bgr(class_id: int) -> list[int]:
+    """Bright hues a golden angle apart, so that neighbouring classes differ."""
+    return [round(255 * part) for part in colorsys.hsv_to_rgb(class_id * 0.618 % 1, 0.75, 1)]
