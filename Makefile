@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+REPORT ?= out/gpu-check
+# The real Python bindings of each supported TensorRT. The tests hold our calls against them.
+TENSORRT := 10.3:tensorrt-cu12-bindings==10.3.0 10.16:tensorrt-cu12-bindings==10.16.1.11 \
+            11:tensorrt-cu13-bindings==11.4.0.106
+
+.PHONY: demo test lint compare gpu-check gpu-wheels
+
+demo: .venv/.installed
+	$(BIN)/python examples/demo.py out/demo
+
+test: lint .venv/tensorrt/.installed
+	$(BIN)/pytest -q -m 'not gpu'
+	$(BIN)/pytest -q -m gpu --gpu=simulated
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+# make compare MODELS='a.onnx b.onnx' IMAGES=folder
+compare: .venv/.installed .venv-peer/.installed
+	$(BIN)/python benchmarks/against_ultralytics.py --peer-python .venv-peer/bin/python --images $(IMAGES) $(MODELS)
+
+# Uses $(PYTHON) as it is, with no network. MODEL=file.onnx times that model in place of the example's.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py --report $(REPORT) $(if $(MODEL),--model $(MODEL))
+
+# Run where there is a network: fetches what a stock PyTorch machine lacks, for gpu-check to use from wheels/.
+gpu-wheels:
+	$(PYTHON) -m pip download --no-deps --only-binary=:all: --python-version 3.12 -d wheels \
+	    --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 msgspec onnx-graphsurgeon onnxsim
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -U pip
+	$(BIN)/python -m pip install -q -e '.[dev]'
+	touch $@
+
+.venv/tensorrt/.installed: Makefile | .venv/.installed
+	for entry in $(TENSORRT); do \
+	    $(BIN)/python -m pip install -q -U --no-deps --target .venv/tensorrt/$${entry%%:*} $${entry#*:} || exit; \
+	done
+	touch $@
+
+# Ultralytics is AGPL and no dependency of ours, so it lives apart.
+.venv-peer/.installed:
+	$(PYTHON) -m venv .venv-peer
+	.venv-peer/bin/python -m pip install -q ultralytics==8.4.190 onnx onnxruntime
+	touch $@

@@ -1,0 +1,69 @@
+"""Generated flights over a road grid, with exact boxes. They let the demo and the tests run with no outside data."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from aeroedge.core.errors import require
+
+CLASS_NAMES = ("car", "truck")
+_VEHICLE_LENGTH_WIDTH = np.array([(20, 10), (40, 14)])  # by class, in pixels
+_BLOCK, _ROAD_HALF_WIDTH, _LANE_OFFSET, _GAP = 160, 22, 11, 80
+_CAMERA_STEP_XY = (2, 1)  # pixels a frame
+
+
+@dataclass(frozen=True, eq=False)
+class Scene:
+    image: np.ndarray  # (height, width, 3) uint8 BGR
+    xyxy: np.ndarray  # (n, 4) float32: vehicles whose centres are in view, clipped to the image
+    class_id: np.ndarray  # (n,) int32
+
+
+def generate_flight(frame_count: int, size_hw: tuple[int, int], seed: int) -> Iterator[Scene]:
+    """A camera that looks straight down and drifts over traffic."""
+    rng = np.random.default_rng(seed)
+    height, width = size_hw
+    world_xy = np.array([width, height]) + np.multiply(_CAMERA_STEP_XY, frame_count)
+    roads = [np.arange(rng.integers(30, _BLOCK), side, _BLOCK) for side in world_xy]  # their x, then their y
+    ground = _ground(rng, world_xy, roads)
+    start, velocity, half_size, class_id = _traffic(rng, world_xy, roads)
+    colours = rng.choice([30, 70, 200, 245], (len(start), 3))
+    for index in range(frame_count):
+        left, top = camera = np.multiply(_CAMERA_STEP_XY, index)
+        image = ground[top : top + height, left : left + width].copy()
+        centres = (start + velocity * index) % world_xy - camera
+        xyxy = np.hstack([centres - half_size, centres + half_size]).clip(0, (width, height) * 2)
+        for (x1, y1, x2, y2), colour in zip(xyxy, colours, strict=True):
+            body = image[y1:y2, x1:x2]
+            body[:] = colour
+            body[3:-3, 3:-3] = 255 - colour
+        seen = ((centres >= 0) & (centres < (width, height))).all(axis=1)
+        yield Scene(image, xyxy[seen].astype(np.float32), class_id[seen].astype(np.int32))
+
+
+def _ground(rng: np.random.Generator, world_xy: np.ndarray, roads: list[np.ndarray]) -> np.ndarray:
+    cv2 = require("cv2", "opencv")
+    fields = rng.normal((70, 125, 100), 22, (world_xy[1] // 48 + 2, world_xy[0] // 48 + 2, 3))
+    ground = cv2.resize(fields.astype(np.float32), world_xy.tolist())
+    for across, positions in zip((ground.transpose(1, 0, 2), ground), roads, strict=True):
+        for middle in positions:
+            across[middle - _ROAD_HALF_WIDTH : middle + _ROAD_HALF_WIDTH] = 115
+            across[middle, np.arange(across.shape[1]) % 24 < 12] = 220
+    return (ground + rng.normal(0, 4, (*ground.shape[:2], 1))).clip(0, 255).astype(np.uint8)
+
+
+def _traffic(rng: np.random.Generator, world_xy: np.ndarray, roads: list[np.ndarray]) -> list[np.ndarray]:
+    """Each vehicle's start (x, y), velocity, half size and class. A lane has one speed, so nobody overtakes."""
+    vehicles = []
+    for axis, positions in enumerate(roads):
+        order = slice(None, None, 1 if axis else -1)  # turns (along, across) into (x, y)
+        for lane in np.concatenate([positions - _LANE_OFFSET, positions + _LANE_OFFSET]):
+            speed = rng.choice([-3, -2, 2, 3])
+            for along in np.arange(rng.integers(_GAP), world_xy[1 - axis], _GAP):
+                if rng.random() < 0.45:
+                    class_id = int(rng.random() < 0.3)
+                    half_size = _VEHICLE_LENGTH_WIDTH[class_id][order] // 2
+                    vehicles.append([*[along, lane][order], *[speed, 0][order], *half_size, class_id])
+    table = np.array(vehicles, int).reshape(-1, 7)
+    return [table[:, :2], table[:, 2:4], table[:, 4:6], table[:, 6]]
