@@ -1,6 +1,7 @@
 """Small-object detectors on drones. docs/runtime.md covers Detector; docs/engines.md the functions that build."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from aeroedge.core.detections import Detections
@@ -38,6 +39,9 @@ __all__ = [
     "inspect_engine",
     "open_source",
 ]
+
+# ONNX Runtime's official wheels report to Microsoft unless this is set before they load. Nothing above loads them.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # The compiler loads on first use, so that a program on board never pays for it.
 _COMPILER = {"build_engine": "build", "calibrate": "calibration", "export": "export", "ModelOptions": "options"}

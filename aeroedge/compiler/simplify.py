@@ -77,7 +77,7 @@ def simplify(model: onnx.ModelProto, size_hw: tuple[int, int]) -> onnx.ModelProt
     model.ir_version = IR_VERSION
     try:
         with _native_stderr_dropped():
-            return _tidy(onnxsim.simplify(model)[0])
+            return onnx.shape_inference.infer_shapes(_tidy(onnxsim.simplify(model)[0]), strict_mode=True)
     except Exception as error:
         raise ModelError(
             f"The model is not a valid graph for a {size_hw[1]}x{size_hw[0]} input: {first_line(error)}\n"

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,7 +51,10 @@ class PlanBuilder:
         cancelled = threading.Event()
         with ThreadPoolExecutor(1) as pool:
             try:
-                return pool.submit(self._compile, model, weakly, cancelled).result()
+                build = pool.submit(self._compile, model, weakly, cancelled)
+                while not wait([build], timeout=0.1).done:  # a signal that lands on another thread ends no wait
+                    pass
+                return build.result()
             finally:
                 cancelled.set()
 

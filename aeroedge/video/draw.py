@@ -39,4 +39,4 @@ def annotate(frame: Frame, found: Detections, class_names: Sequence[str]) -> np.
 
 def _colour_bgr(class_id: int) -> list[int]:
     """Bright hues a golden angle apart, so that neighbouring classes differ."""
-    return [round(255 * part) for part in colorsys.hsv_to_rgb(class_id * 0.618 % 1, 0.75, 1)]
+    return [round(255 * part) for part in colorsys.hsv_to_rgb(class_id * 0.618 % 1, 0.55, 1)]
