@@ -1,0 +1,72 @@
+"""One side of against_ultralytics.py, in its own process and environment: contender.py SIDE MODEL FIRST_IMAGE.
+
+It detects in the first image, then in each image whose path arrives on standard input, and answers with a JSON line.
+"""
+
+import json
+import re
+import sys
+import time
+from functools import lru_cache
+from pathlib import Path
+
+side, model_path, first_image = sys.argv[1:]
+answers, sys.stdout = sys.stdout, sys.stderr  # Ultralytics logs to standard output
+
+if side == "aeroedge":
+    import aeroedge as library
+
+    detect = library.Detector(model_path)
+
+    def columns(found):
+        return found.xyxy, found.confidence, found.class_id
+
+else:
+    import ultralytics as library
+
+    model = library.YOLO(model_path, task="detect")
+
+    def detect(image):
+        return model.predict(image, verbose=False, device="cpu")[0].boxes
+
+    def columns(found):
+        return found.xyxy, found.conf, found.cls
+
+
+import cv2  # noqa: E402
+import onnxruntime  # noqa: E402
+
+network_ms = []
+
+
+def timed(run):
+    """Both sides' networks are timed alike: around ONNX Runtime's own call."""
+
+    def wrapper(*args, **kwargs):
+        started = time.perf_counter()
+        result = run(*args, **kwargs)
+        network_ms.append((time.perf_counter() - started) * 1e3)
+        return result
+
+    return wrapper
+
+
+for name in ("run", "run_with_iobinding"):
+    setattr(onnxruntime.InferenceSession, name, timed(getattr(onnxruntime.InferenceSession, name)))
+
+read = lru_cache(maxsize=32)(cv2.imread)
+path = first_image
+while path:
+    image = read(path)
+    started = time.perf_counter()
+    found = detect(image)
+    total_ms = (time.perf_counter() - started) * 1e3
+    answer = {
+        "version": library.__version__,
+        "total_ms": total_ms,
+        "outside_ms": total_ms - network_ms[-1],
+        "peak_mb": int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024,
+        "boxes": [column.tolist() for column in columns(found)],
+    }
+    print(json.dumps(answer), file=answers, flush=True)
+    path = sys.stdin.readline().rstrip("\n")

@@ -1,0 +1,64 @@
+"""What the pipeline costs over the bare network, for a 1080p frame in each kind of memory. Needs a GPU."""
+
+import argparse
+import importlib.util
+import tempfile
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+import aeroedge
+from aeroedge.benchmark.timing import time_interleaved
+from aeroedge.data.scenes import generate_flight
+from aeroedge.runtime.cuda.bare import bare_network
+
+EXAMPLE = f"{Path(__file__).parent.parent / 'examples' / 'tiny_detector.py'}:TinyDetector"
+SIZE_HW, STREAMED, BARE = (1080, 1920), 10, "Bare network"
+
+
+def frames_by_kind(detector, image):
+    import torch
+
+    bgr, nv12 = detector.lend_frame(SIZE_HW), detector.lend_frame(SIZE_HW, "nv12")
+    bgr.planes[0][:] = image
+    luma, chroma = np.split(cv2.cvtColor(image, cv2.COLOR_BGR2YUV_I420).ravel(), [image[..., 0].size])
+    nv12.planes[0].flat, nv12.planes[1].flat = luma, chroma.reshape(2, -1).T
+    frames = {"NumPy BGR": image, "Lent BGR": bgr, "Lent NV12": nv12}
+    return frames | ({"torch BGR on the GPU": torch.from_numpy(image).cuda()} if torch.cuda.is_available() else {})
+
+
+def report(folder, image, calls):
+    with aeroedge.Detector(folder.path) as detector, bare_network(folder) as network:
+        frames = frames_by_kind(detector, image)
+        contenders = {BARE: lambda _: network.run()}
+        contenders |= {kind: lambda _, frame=frame: detector(frame) for kind, frame in frames.items()}
+        streamed = "Lent NV12, streamed (a frame's share)"
+        contenders[streamed] = lambda _: list(detector.stream([frames["Lent NV12"]] * STREAMED))
+        latency_ms = time_interleaved(contenders, calls)
+        latency_ms[streamed] /= STREAMED
+        manifest, graph = folder.manifest, "one CUDA graph" if detector.uses_cuda_graph else "no CUDA graph"
+        print(f"{manifest.name}, {manifest.precision}, {manifest.backend} on {manifest.gpu.name}, {graph}, ", end="")
+        print(f"{len(detector(image))} boxes a frame.\n")
+    print("| 1080p frame to boxes | p50 ms | p99 ms | Over the bare network, ms |\n|---|---|---|---|")
+    for name, times in latency_ms.items():
+        p50, p99 = np.percentile(times, [50, 99])
+        print(f"| {name} | {p50:.3f} | {p99:.3f} | {p50 - np.median(latency_ms[BARE]):+.3f} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=EXAMPLE, help="by default the example network, untrained")
+    parser.add_argument("--image", help="by default a generated scene")
+    parser.add_argument("--calls", type=int, default=300)
+    arguments = parser.parse_args()
+    image = next(generate_flight(1, SIZE_HW, seed=0)).image
+    if arguments.image:
+        image = cv2.resize(next(iter(aeroedge.open_source(arguments.image))).planes[0], SIZE_HW[::-1])
+    backend = "tensorrt" if any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))) else "torch-cuda"
+    with tempfile.TemporaryDirectory() as scratch:
+        report(aeroedge.build_engine(arguments.model, Path(scratch, "engine"), backend=backend), image, arguments.calls)
+
+
+if __name__ == "__main__":
+    main()

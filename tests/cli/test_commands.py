@@ -1,0 +1,180 @@
+"""The commands as a user runs them."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import cv2
+import numpy as np
+import onnx
+import pytest
+
+from aeroedge import Detector, open_source
+from aeroedge.cli.main import main
+from tests.support import models
+from tests.support.pictures import scene
+
+
+@pytest.fixture
+def aeroedge(monkeypatch, capfd):
+    """Run a command line; give its exit status and all that it printed. Any other exception fails the test."""
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(line, *more):
+        monkeypatch.setattr(sys, "argv", ["aeroedge", *line.split(), *map(str, more)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, "".join(capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def workspace(onnx_file, frames_folder, cpu_engine):
+    shutil.copy(onnx_file, "yolo.onnx")
+    shutil.copytree(frames_folder, "frames")
+    shutil.copytree(cpu_engine, "engine")
+
+
+def files():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def test_from_a_model_to_results(aeroedge, workspace):
+    Path("names.txt").write_bytes("\ufeffvoiture\r\n[/b] van\r\n\r\nbus \r\n".encode())
+    assert aeroedge("export yolo.onnx -o plain.onnx --class-names names.txt --scale 1/255 --pad-color 0")[0] == 0
+    assert aeroedge("calibrate plain.onnx --data frames -o table.json")[0] == 0
+    status, printed = aeroedge("build-engine plain.onnx --precision INT8 --calibration table.json")
+    assert status == 0 and "No NVIDIA GPU was found" in printed
+    assert "voiture, [/b] van, bus" in aeroedge("inspect engines/plain")[1]
+    manifest = json.loads(aeroedge("inspect engines/plain --json")[1])
+    assert (manifest["precision"], manifest["contract"]["input"]["pad_color"]) == ("int8", [0, 0, 0])
+
+    assert (
+        aeroedge("detect engines/plain frames --jsonl out.jsonl --video out.mp4 --images drawn --confidence 0.27")[0]
+        == 0
+    )
+    lines = list(map(json.loads, Path("out.jsonl").read_text().splitlines()))
+    assert len(lines) == len(list(open_source("out.mp4"))) == len(list(Path("drawn").iterdir())) == 12
+    detections, expected = lines[3].pop("detections"), Detector("engines/plain", confidence=0.27)(scene(3))
+    assert lines[3] == {"frame": 3, "source": "frames/frame3.png", "time_s": None, "truncated": False}
+    np.testing.assert_allclose([found["xyxy"] for found in detections], expected.xyxy, atol=0.006)
+    assert list(detections[0]) == ["xyxy", "confidence", "class_id", "class_name"]
+    x1, y1, x2, y2 = np.rint(expected.xyxy[0]).astype(int)
+    assert (cv2.imread("drawn/frame3.png") != scene(3)).any(axis=2)[y1:y2, x1].mean() > 0.9 and x2 > x1
+
+    status, printed = aeroedge("detect engines/plain out.mp4 --jsonl again.jsonl --images stills --max-detections 2")
+    assert status == 0 and "12 frame(s) were cut at 2" in printed
+    assert json.loads(Path("again.jsonl").read_text().splitlines()[5])["time_s"] == 1
+    assert Path("stills/out_000011.jpg").exists()
+
+
+def make_bad_inputs():
+    model = Path("yolo.onnx").read_bytes()
+    Path("cut.onnx").write_bytes(model[: len(model) // 2])
+    Path("empty.onnx").touch()
+    Path("notes.txt").write_text("not a video\n" * 400)
+    unknown = onnx.load("yolo.onnx")
+    next(node for node in unknown.graph.node if node.op_type == "Resize").op_type = "DeformableMagic"
+    onnx.save(unknown, "unknown.onnx")
+    models.save("dynamic.onnx", dynamic=True)
+    for name, shape in [("classifier", "1,3,8,8"), ("table", "1,10")]:
+        text = f'<ir_version: 8, opset_import: ["": 17]> g (float[{shape}] x) => (float[1,?] y) {{ y = Flatten(x) }}'
+        onnx.save(onnx.parser.parse_model(text), f"{name}.onnx")
+    with zipfile.ZipFile("best.pt", "w") as archive:
+        archive.writestr("best/data.pkl", b"\x80\x02cultralytics.nn.tasks\nDetectionModel\n")
+    Path("last.pth").write_bytes(b"weights")
+    for folder in ("nothing", "black", "broken"):
+        Path(folder).mkdir()
+    cv2.imwrite("black/a.png", np.zeros((40, 40, 3), np.uint8))
+    photo = cv2.imencode(".jpg", scene())[1]
+    photo[: len(photo) // 2].tofile("broken/half.jpg")
+    for name, file, text in [("newer", "manifest.json", '{"format_version": 99}'), ("damaged", "model.onnx", "")]:
+        (shutil.copytree("engine", Path(name)) / file).write_text(text)
+    (shutil.copytree("engine", Path("garbled")) / "manifest.json").write_text('{"format_version": 1, "na')
+
+
+BUILD, INT8 = "build-engine -o engine", "build-engine yolo.onnx -o engine --precision int8"
+BAD_INPUT = {
+    f"{BUILD} missing.onnx": "missing.onnx does not exist",
+    f"{BUILD} cut.onnx": "cut off",
+    f"{BUILD} empty.onnx": "cut off",
+    f"{BUILD} notes.txt": "not an ONNX file",
+    f"{BUILD} unknown.onnx": "DeformableMagic, which is not a standard ONNX operator",
+    f"{BUILD} classifier.onnx": "not a detector",
+    f"{BUILD} table.onnx": "must take one float image",
+    f"{BUILD} best.pt": "yolo export model=best.pt format=onnx opset=19",
+    f"{BUILD} last.pth": "--weights last.pth",
+    f"{BUILD} frames": "not an engine folder",
+    f"{BUILD} engine --size 320": "input and classes are fixed",
+    f"{BUILD} engine/source.onnx": "would overwrite",
+    f"{BUILD} dynamic.onnx --size 100": "multiple of its largest stride",
+    f"{BUILD} dynamic.onnx --size 99999": "from 1 to 8192",
+    f"{BUILD} yolo.onnx --precision int4": "Unknown precision",
+    f"{BUILD} yolo.onnx --backend cuda": "Unknown backend",
+    f"{BUILD} yolo.onnx --mean 1,2": "one number or 3",
+    f"{BUILD} yolo.onnx --std 0": "above zero",
+    f"{BUILD} yolo.onnx --channel-order gbr": "gbr",
+    f"{BUILD} yolo.onnx --class-names gone.txt": "Cannot read class names",
+    "build-engine yolo.onnx -o frames": "not an engine folder",
+    "build-engine yolo.onnx -o notes.txt/engine": "Cannot write",
+    INT8: "INT8 needs calibration",
+    f"{INT8} --calibration nothing": "holds no images",
+    f"{INT8} --calibration black": "black or blank",
+    f"{INT8} --calibration broken": "half.jpg: cut off",
+    f"{INT8} --calibration newer/manifest.json": "format version 99",
+    "calibrate yolo.onnx --data frames -o frames": "would overwrite",
+    "export yolo.onnx -o yolo.onnx": "would overwrite",
+    "detect engine broken/half.jpg --jsonl notes.txt --video out.mp4": "half.jpg: cut off",
+    "detect engine notes.txt": "holds no video",
+    "detect engine cut.onnx": "not a video",
+    "detect engine gone.mp4": "not a file or a folder",
+    "detect engine frames --video out.gif": ".mp4",
+    "detect engine frames --images frames": "overwrite the originals",
+    "detect engine frames --jsonl engine/manifest.json": "would overwrite",
+    "detect engine frames --confidence 25": "from 0 to 1",
+    "detect yolo.onnx frames": "aeroedge build-engine",
+    "detect newer frames": "Upgrade aeroedge",
+    "detect garbled frames": "Cannot read",
+    "inspect damaged": "cut off or has changed",
+}
+
+
+@pytest.mark.parametrize(("line", "message"), BAD_INPUT.items())
+def test_bad_input_gets_one_message_and_changes_nothing(aeroedge, workspace, line, message):
+    make_bad_inputs()
+    before = files()
+    status, printed = aeroedge(line)
+    said = [text for text in printed.splitlines() if not text.endswith("...")]
+    assert status == 1 and message in printed
+    assert said[0].startswith("Error: ") and len(said) <= 3
+    assert files() == before
+
+
+def test_one_broken_image_does_not_lose_the_others(aeroedge, workspace):
+    Path("frames/frame4.png").write_bytes(b"")
+    status, printed = aeroedge("detect engine frames --jsonl out.jsonl")
+    assert status == 1 and "frame4.png" in printed
+    assert [json.loads(line)["frame"] for line in Path("out.jsonl").read_text().splitlines()] == [
+        0,
+        1,
+        2,
+        3,
+        *range(5, 12),
+    ]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_stopping_a_build_leaves_the_old_engine(workspace, stop):
+    models.save("dynamic.onnx", dynamic=True)
+    before = files()
+    line = "-m aeroedge build-engine dynamic.onnx -o engine --size 1280 --precision int8 --calibration frames"
+    with subprocess.Popen([sys.executable, *line.split()], stderr=subprocess.PIPE, text=True) as process:
+        next(text for text in process.stderr if text.startswith("Calibrating"))
+        process.send_signal(stop)
+        assert "Traceback" not in process.stderr.read()
+    assert process.returncode == 130 and files() == before

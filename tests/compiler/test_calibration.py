@@ -1,0 +1,145 @@
+import os
+import shutil
+import struct
+import tracemalloc
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+
+from aeroedge import InputError, ModelError, ModelOptions, build_engine, calibrate
+from aeroedge.compiler.entropy import BINS, bins_to_keep, entropy_cut
+from aeroedge.compiler.table import read_cache
+from aeroedge.video.sinks import video_sink
+from tests.support import models
+from tests.support.pictures import scene
+
+
+def histogram_of(values):
+    return np.histogram(np.abs(values), BINS, (0, np.abs(values).max()))[0]
+
+
+def divergence_by_definition(histogram, cut):
+    counts = np.r_[histogram[1], histogram[1:]].astype(float)
+    p, filled, level = counts[:cut].copy(), counts[:cut] > 0, np.arange(cut) * 128 // cut
+    q = (np.bincount(level, p) / np.maximum(np.bincount(level, filled), 1))[level] * filled
+    p[-1] += counts[cut:].sum()
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.sum((p / p.sum() * np.log(p / p.sum() / (q / q.sum())))[p > 0])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_cut_has_the_least_divergence(seed):
+    rng = np.random.default_rng(seed)
+    values = [rng.normal, rng.laplace, rng.lognormal][seed % 3](size=2000 * 10 ** (seed // 3 * 2))
+    histogram = histogram_of(values)
+    least = np.nanmin([divergence_by_definition(histogram, cut) for cut in range(128, BINS + 1)])
+    assert divergence_by_definition(histogram, entropy_cut(histogram)) == pytest.approx(least, abs=1e-9)
+
+
+def test_outliers_are_clipped_and_an_even_spread_is_not():
+    rng = np.random.default_rng(0)
+    assert 3.5 < bins_to_keep(histogram_of(np.r_[rng.normal(size=10**6), 40, -40])) * 40 / BINS < 6
+    assert bins_to_keep(histogram_of(rng.uniform(size=10**6))) > 2030
+    assert bins_to_keep(np.zeros(BINS)) == BINS
+
+
+def test_silus_spike_does_not_clip_real_signal():
+    x = np.random.default_rng(0).laplace(-1, 1, 10**6)
+    values = np.r_[x / (1 + np.exp(-x)), np.full(10**6, 0.1)]  # the constant is what padding gives
+    histogram = histogram_of(values)
+    assert (
+        histogram[entropy_cut(histogram) :].sum() > 1e-3 * len(values) > 10 * histogram[bins_to_keep(histogram) :].sum()
+    )
+
+
+def test_frames_go_through_the_runtimes_preprocessing(onnx_file, frames_folder):
+    options = ModelOptions(scale=1.0, mean=(-45.0,) * 3, std=(2.0,) * 3, pad_color=(255,) * 3)
+    table = calibrate(onnx_file, frames_folder, "table.json", options=options, max_frames=5)
+    assert (table.peaks["images"], table.frames) == (150, 5)
+    assert all(0 < limit <= table.peaks[name] for name, limit in table.ranges.items())
+
+
+def test_memory_does_not_grow_with_the_number_of_frames(onnx_file):
+    with video_sink(Path("flight.mp4"), None) as write:
+        for seed in range(200):
+            write(scene(seed % 10), None)
+    calibrate(onnx_file, "flight.mp4", "table.json", max_frames=1)
+    peak_bytes = []
+    for count in (10, 200):
+        tracemalloc.start()
+        assert calibrate(onnx_file, "flight.mp4", "table.json", max_frames=count).frames == count
+        peak_bytes.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peak_bytes[1] < peak_bytes[0] + 1e6  # one frame's input alone is 147 kB
+
+
+@pytest.mark.parametrize("name", ["table.json", "table.cache"])
+def test_a_table_builds_the_same_engine_as_its_images_and_only_for_its_model(onnx_file, frames_folder, name):
+    calibrate(onnx_file, frames_folder, name)
+    from_table = build_engine(onnx_file, "a", precision="int8", calibration=name).manifest
+    from_images = build_engine(onnx_file, "b", precision="int8", calibration=frames_folder).manifest
+    assert from_table.sha256["model.onnx"] == from_images.sha256["model.onnx"]
+    for model, options in [
+        (models.save("retrained.onnx", seed=1), None),
+        (onnx_file, ModelOptions(channel_order="bgr")),
+    ]:
+        with pytest.raises(InputError, match="made for other weights, or another input size or preprocessing"):
+            build_engine(model, precision="int8", calibration=name, options=options)
+
+
+def test_the_last_table_is_reused_only_while_the_frames_are_the_same(onnx_file, frames_folder):
+    def calibrates():
+        steps = []
+        build_engine(
+            onnx_file, "engine", precision="int8", calibration="frames", progress=lambda *s: steps.append(s[0])
+        )
+        return "Calibrating: histograms" in steps
+
+    shutil.copytree(frames_folder, "frames")
+    assert (calibrates(), calibrates()) == (True, False)
+    before = Path("frames/frame0.png").stat()
+    cv2.imwrite("frames/frame0.png", scene(99))
+    os.utime("frames/frame0.png", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert calibrates()
+
+
+def test_tensorrts_cache_format_as_people_save_it():
+    Path("t.cache").write_bytes(
+        b"\xef\xbb\xbfTRT-100300-EntropyCalibration2\r\n\r\nonnx::Conv_1: 3C010204 \r\nb:3f800000"
+    )
+    assert read_cache(Path("t.cache")) == (
+        "TRT-100300-EntropyCalibration2",
+        {"onnx::Conv_1": pytest.approx(1 / 127), "b": 1},
+    )
+    for bad in ("x: 3c01", "x: 7fc00000", "x: bf800000", "3c010204"):
+        Path("t.cache").write_text(f"TRT-8600-EntropyCalibration2\na: 3c010204\n{bad}\n")
+        with pytest.raises(InputError, match="line 3"):
+            read_cache(Path("t.cache"))
+
+
+def test_real_caches_are_read_and_refused_for_another_model(shared, onnx_file):
+    cache = shared / "trt-calibration" / "yolo_trt8401.cache"
+    assert read_cache(cache)[1]["images"] == 31 / 4096
+    assert len(read_cache(cache.with_name("yolov5_qat2ptq_trt8600.cache"))[1]) > 100
+    with pytest.raises(InputError, match="does not fit this model"):
+        build_engine(onnx_file, precision="int8", calibration=cache)
+
+
+def test_an_untied_cache_with_wrong_ranges_is_caught_by_the_check(onnx_file, frames_folder):
+    calibrate(onnx_file, frames_folder, "ours.cache")
+    header, scales = read_cache(Path("ours.cache"))
+    assert header.startswith("TRT-") and {"images", "logits", "distances"} < scales.keys()
+    lines = [
+        f"{name}: {struct.pack('>f', scale / 50).hex()}" for name, scale in scales.items() if "aeroedge-" not in name
+    ]
+    Path("theirs.cache").write_text("\n".join([header, *lines]))
+    with pytest.raises(ModelError, match="int8 engine was not installed"):
+        build_engine(onnx_file, precision="int8", calibration="theirs.cache")
+
+
+def test_blank_frames_are_left_out(onnx_file, frames_folder):
+    shutil.copytree(frames_folder, "frames")
+    cv2.imwrite("frames/lens_cap.png", np.zeros((90, 160, 3), np.uint8))
+    assert calibrate(onnx_file, "frames", "a.json").ranges == calibrate(onnx_file, frames_folder, "b.json").ranges

@@ -1,0 +1,143 @@
+"""Tests marked `gpu` run in a process of their own, with --gpu=simulated or --gpu=real: a process has one driver."""
+
+import gc
+import importlib.util
+import signal
+import sys
+from contextlib import ExitStack
+
+import cv2
+import pytest
+
+import aeroedge
+from aeroedge.runtime import machine
+from aeroedge.runtime.backends.tensorrt_library import load_library
+from tests.support import models, pictures
+from tests.support.native import ROOT
+
+SHARED = ROOT.parent / "shared" / "data"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", choices=["none", "simulated", "real"], default="none")
+
+
+def pytest_configure():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with Ctrl-C ignored
+
+
+def pytest_generate_tests(metafunc):
+    real = metafunc.config.option.gpu == "real"
+    if "gpu" in metafunc.fixturenames:
+        metafunc.parametrize("gpu", ["real"] if real else ["integrated", "discrete"], indirect=True)
+    if "gpu_backend" in metafunc.fixturenames:
+        backends = ["tensorrt", "onnxruntime-cuda", *(["torch-cuda"] if real else [])]
+        metafunc.parametrize("gpu_backend", backends, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        allowed = {"simulated", "real"} if "gpu" in marks else {"none"}
+        allowed -= {"real"} if "simulated" in marks else {"simulated"} if "real_gpu" in marks else set()
+        if config.option.gpu not in allowed:
+            item.add_marker(pytest.mark.skip(reason=f"needs --gpu={' or '.join(sorted(allowed))}"))
+
+
+@pytest.fixture(autouse=True)
+def _isolated(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+    if request.config.option.gpu != "real":  # so that the suite means the same on a machine that has a GPU
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(machine, "JETSON_MARKS", [])
+        monkeypatch.setattr(machine, "GPU_NODES", tmp_path)
+    load_library.cache_clear()
+
+
+@pytest.fixture
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("the real models and footage are not beside this checkout")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def frames_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("frames")
+    for seed in range(12):
+        cv2.imwrite(str(folder / f"frame{seed}.png"), pictures.scene(seed))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def onnx_file(tmp_path_factory):
+    return models.save(tmp_path_factory.mktemp("model") / "yolo.onnx")
+
+
+@pytest.fixture(scope="session")
+def cpu_engine(onnx_file):
+    return aeroedge.build_engine(onnx_file, onnx_file.parent / "engine", backend="onnxruntime").path
+
+
+@pytest.fixture
+def gpu(request):
+    """The SimulatedGpu, or None for a real one. A simulated test also fails on a broken rule or a leak."""
+    if request.param == "real":
+        assert machine.has_nvidia_gpu(), "--gpu=real needs an NVIDIA GPU"
+        yield None
+        return
+    from tests.support import libcuda, simulated_gpu
+
+    simulated = libcuda.plug_in(simulated_gpu.SimulatedGpu(integrated=request.param == "integrated"))
+    yield simulated
+    gc.collect()
+    assert not simulated.violations, simulated.violations[0]
+    assert not simulated.stack, "a context was left current"
+    assert not simulated.live_objects(), "something was never freed"
+
+
+@pytest.fixture
+def play_tensorrt(monkeypatch):
+    def play(version):
+        from tests.support import tensorrt_double
+
+        load_library.cache_clear()
+        monkeypatch.setitem(sys.modules, "tensorrt", tensorrt_double.play(version))
+        return sys.modules["tensorrt"]
+
+    return play
+
+
+@pytest.fixture
+def gpu_backend(request, gpu, monkeypatch, play_tensorrt):
+    """The name of a GPU backend that works here: its double on a simulated GPU, the real library on a real one."""
+    import onnxruntime
+
+    name = request.param
+    if gpu:
+        from tests.support import ort_cuda_double
+
+        play_tensorrt("10.3" if gpu.integrated else "11") if name == "tensorrt" else ort_cuda_double.install(
+            monkeypatch
+        )
+    elif not {
+        "tensorrt": any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))),
+        "onnxruntime-cuda": "CUDAExecutionProvider" in onnxruntime.get_available_providers(),
+        "torch-cuda": importlib.util.find_spec("torch"),
+    }[name]:
+        pytest.skip(f"{name} is not installed")
+    return name
+
+
+@pytest.fixture
+def device(gpu):
+    from aeroedge.runtime.cuda.driver import Device
+
+    return Device(share_current_context=False)
+
+
+@pytest.fixture
+def owner(gpu):
+    with ExitStack() as stack:
+        yield stack

@@ -1,0 +1,30 @@
+"""Frames to test with, and ways to compare what is found in them."""
+
+import numpy as np
+
+from aeroedge import Frame
+from aeroedge.core.frame import plane_shapes
+from aeroedge.data.scenes import generate_flight
+
+
+def scene(seed=0, size_hw=(180, 320)):
+    return next(generate_flight(1, size_hw, seed)).image
+
+
+def noise_frame(rng, pixel_format, size_hw, **colours):
+    planes = tuple(rng.integers(0, 256, shape, np.uint8) for shape in plane_shapes(pixel_format, size_hw))
+    return Frame(planes, pixel_format, **colours)
+
+
+def assert_same(found, expected):
+    """Equal bit for bit, and in the same order."""
+    for field in ("xyxy", "confidence", "class_id", "truncated"):
+        np.testing.assert_array_equal(getattr(found, field), getattr(expected, field), field)
+
+
+def assert_close(found, expected, share=0.9, iou=0.9):
+    """For two runs of a network whose arithmetic differs, so that scores near the threshold may cross it."""
+    from aeroedge.benchmark.agreement import count_matched
+
+    assert len(expected) >= 5, "too few boxes to tell"
+    assert count_matched(expected, found, iou) >= share * max(len(expected), len(found))

@@ -1,0 +1,334 @@
+"""The CUDA driver API, simulated as harshly as its documentation allows.
+
+Queued work does not run until something waits for it. A graph replays the arguments that it captured. New memory holds
+NaNs. Every address is checked, when the work runs, against the live allocations of the right context. Methods named
+cu... are the driver's; a parameter is a 64-bit word unless it is annotated.
+"""
+
+import ctypes
+import itertools
+import struct
+import threading
+from collections import Counter, deque
+from ctypes import c_char_p, c_int, c_uint
+from dataclasses import dataclass, field
+
+from tests.support.native import host_kernels
+
+INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, NOT_FOUND = 1, 201, 400, 500
+CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 900, 901
+PRIMARY_CONTEXT = 0x1000
+_THREAD_LOCAL_CAPTURE, _NON_BLOCKING = 1, 1
+
+_libc = ctypes.CDLL(None)
+_handles = itertools.count(0x2000, 16)
+
+
+class CudaError(Exception):
+    def __init__(self, code):
+        self.code = code
+
+
+@dataclass
+class Allocation:
+    size: int
+    on_host: bool
+    context: int
+
+
+@dataclass
+class Stream:
+    context: int
+    non_blocking: bool = False
+    queue: deque = field(default_factory=deque)
+    queued: int = 0
+    capture: list | None = None
+    capture_thread: int | None = None
+    capture_broken: bool = False
+
+    def run_until(self, position):
+        while self.queued - len(self.queue) < position:
+            self.queue.popleft()()
+
+
+def _put(address, value, kind=ctypes.c_uint64):
+    kind.from_address(address).value = value
+
+
+class SimulatedGpu:
+    def __init__(self, integrated):
+        self.integrated = integrated
+        self.name, self.capability = ("Simulated Orin", (8, 7)) if integrated else ("Simulated RTX", (8, 9))
+        self.driver_version = 13020
+        self.lock = threading.RLock()
+        self.calls = Counter()
+        self.failing = {}  # function name -> the error that it returns
+        self.violations = []
+        self.copied_bytes = []  # the size of each copy that has run
+        self.frame_addresses = []  # where each preprocess launch read its first channel
+        self.allocations, self.streams, self.events, self.graphs, self.modules, self.functions = {}, {}, {}, {}, {}, {}
+        self._default_streams = {}
+        self._thread = threading.local()
+
+    # For tests and the other doubles.
+
+    @property
+    def stack(self):
+        return self._thread.__dict__.setdefault("stack", [])
+
+    @property
+    def context(self):
+        if not self.stack:
+            raise CudaError(INVALID_CONTEXT)
+        return self.stack[-1]
+
+    def live_objects(self):
+        return sum(map(len, (self.allocations, self.streams, self.events, self.graphs, self.modules)))
+
+    def frames_in_flight(self):
+        return sum(bool(stream.queue) for stream in self.streams.values())
+
+    def stream(self, handle):
+        if handle in (0, 1, 2):
+            return self._default_streams.setdefault(self.context, Stream(self.context))
+        if handle not in self.streams or self.streams[handle].context != self.context:
+            raise CudaError(INVALID_HANDLE)
+        return self.streams[handle]
+
+    def enqueue(self, handle, work):
+        stream = self.stream(handle)
+        if stream.capture is not None:
+            stream.capture.append(work)
+        else:
+            stream.queue.append(work)
+            stream.queued += 1
+
+    def allocation_at(self, address, size=1):
+        found = (a for start, a in self.allocations.items() if start <= address <= start + a.size - size)
+        return next(found, None)
+
+    def check_reachable(self, address, size, context):
+        allocation = self.allocation_at(address, size)
+        assert allocation, f"{size} bytes at {address:#x} are freed, pageable or past the end of an allocation"
+        assert allocation.context == context, f"{address:#x} belongs to another context"
+
+    def forbid_during_capture(self):
+        for stream in self.streams.values():
+            if stream.capture_thread == threading.get_ident():
+                stream.capture_broken = True
+                raise CudaError(CAPTURE_UNSUPPORTED)
+
+    # Device and contexts.
+
+    def cuInit(self, flags: c_uint):
+        pass
+
+    def cuDriverGetVersion(self, out):
+        _put(out, self.driver_version, c_int)
+
+    def cuDeviceGet(self, out, ordinal: c_int):
+        _put(out, ordinal, c_int)
+
+    def cuDeviceGetName(self, out, length: c_int, device: c_int):
+        ctypes.memmove(out, self.name.encode() + b"\0", len(self.name) + 1)
+
+    def cuDeviceGetAttribute(self, out, attribute: c_int, device: c_int):
+        _put(out, {18: self.integrated, 75: self.capability[0], 76: self.capability[1]}[attribute], c_int)
+
+    def cuDevicePrimaryCtxRetain(self, out, device: c_int):
+        _put(out, PRIMARY_CONTEXT)
+
+    def cuCtxGetCurrent(self, out):
+        _put(out, self.stack[-1] if self.stack else 0)
+
+    def cuCtxGetDevice(self, out):
+        _put(out, 0 * self.context, c_int)
+
+    def cuCtxPushCurrent(self, context):
+        self.stack.append(context)
+
+    def cuCtxPopCurrent(self, out):
+        _put(out, self.context)
+        self.stack.pop()
+
+    # Memory.
+
+    def _allocate(self, out, size, on_host):
+        self.forbid_during_capture()
+        if not size:
+            raise CudaError(INVALID_VALUE)
+        allocation, address = Allocation(size, on_host, self.context), ctypes.c_void_p()
+        _libc.posix_memalign(ctypes.byref(address), ctypes.c_size_t(256), ctypes.c_size_t(size))
+        ctypes.memset(address, 0xFF, size)
+        self.allocations[address.value] = allocation
+        _put(out, address.value)
+
+    def _free(self, address, on_host):
+        self.forbid_during_capture()
+        allocation = self.allocations.pop(address)
+        assert (allocation.on_host, allocation.context) == (on_host, self.context)
+        ctypes.memset(address, 0xFF, allocation.size)
+        _libc.free(ctypes.c_void_p(address))
+
+    def cuMemAlloc(self, out, size):
+        self._allocate(out, size, on_host=False)
+
+    def cuMemHostAlloc(self, out, size, flags: c_uint):
+        assert flags & 2, "the GPU can reach only mapped host memory"
+        self._allocate(out, size, on_host=True)
+
+    def cuMemFree(self, address):
+        self._free(address, on_host=False)
+
+    def cuMemFreeHost(self, address):
+        self._free(address, on_host=True)
+
+    def cuMemHostGetDevicePointer(self, out, address, flags: c_uint):
+        self.check_reachable(address, 1, self.context)
+        _put(out, address)
+
+    def cuPointerGetAttributes(self, count: c_uint, attributes, outs, address):
+        found = self.allocation_at(address)
+        for attribute, out in zip(
+            *((kind * count).from_address(at) for kind, at in ((c_int, attributes), (ctypes.c_uint64, outs))),
+            strict=True,
+        ):
+            if attribute == 1:
+                _put(out, found.context if found else 0)
+            else:  # the memory's type, or its device
+                _put(out, {2: 2 - found.on_host, 9: 0}[attribute] if found else 0, c_int)
+
+    def _copy(self, stream, target, source, size, ends):
+        def work():
+            for address, context in ends:
+                self.check_reachable(address, size, context)
+            ctypes.memmove(target, source, size)
+            self.copied_bytes.append(size)
+
+        self.enqueue(stream, work)
+
+    def cuMemcpyHtoDAsync(self, target, source, size, stream):
+        ends = [(target, self.context)]
+        if self.allocation_at(source):
+            ends.append((source, self.context))
+        else:  # pageable memory is staged before the call returns
+            self.forbid_during_capture()
+            source = ctypes.string_at(source, size)
+        self._copy(stream, target, source, size, ends)
+
+    def cuMemcpyDtoHAsync(self, target, source, size, stream):
+        self._copy(stream, target, source, size, [(source, self.context)])
+
+    def cuMemcpyPeerAsync(self, target, target_context, source, source_context, size, stream):
+        self._copy(stream, target, source, size, [(target, target_context), (source, source_context)])
+
+    # Streams and events.
+
+    def cuStreamCreate(self, out, flags: c_uint):
+        _put(out, handle := next(_handles))
+        self.streams[handle] = Stream(self.context, flags == _NON_BLOCKING)
+
+    def cuStreamDestroy(self, handle):
+        assert not self.stream(handle).queue, "a stream was destroyed with work that nobody waited for"
+        del self.streams[handle]
+
+    def cuStreamSynchronize(self, handle):
+        self.forbid_during_capture()
+        stream = self.stream(handle)
+        stream.run_until(stream.queued)
+
+    def cuEventCreate(self, out, flags: c_uint):
+        _put(out, handle := next(_handles))
+        self.events[handle] = Stream(self.context), 0
+
+    def cuEventDestroy(self, handle):
+        del self.events[handle]
+
+    def cuEventRecord(self, handle, stream):
+        stream = self.stream(stream)
+        if self.events[handle][0].context != stream.context:
+            raise CudaError(INVALID_HANDLE)
+        self.events[handle] = stream, stream.queued
+
+    def cuStreamWaitEvent(self, stream, handle, flags: c_uint):
+        producer, position = self.events[handle]
+        self.enqueue(stream, lambda: producer.run_until(position))
+
+    # Graphs.
+
+    def cuStreamBeginCapture(self, handle, mode: c_int):
+        stream = self.stream(handle)
+        assert stream.non_blocking and mode == _THREAD_LOCAL_CAPTURE, "this capture would disturb other threads"
+        stream.capture, stream.capture_thread, stream.capture_broken = [], threading.get_ident(), False
+
+    def cuStreamEndCapture(self, handle, out):
+        stream = self.stream(handle)
+        captured, stream.capture, stream.capture_thread = stream.capture, None, None
+        if stream.capture_broken:
+            raise CudaError(CAPTURE_INVALIDATED)
+        _put(out, graph := next(_handles))
+        self.graphs[graph] = captured
+
+    def cuGraphInstantiateWithFlags(self, out, graph, flags):
+        _put(out, executable := next(_handles))
+        self.graphs[executable] = list(self.graphs[graph])
+
+    def cuGraphLaunch(self, executable, stream):
+        for work in self.graphs[executable]:
+            self.enqueue(stream, work)
+
+    def cuGraphDestroy(self, graph):
+        del self.graphs[graph]
+
+    cuGraphExecDestroy = cuGraphDestroy
+
+    # Kernels. NVRTC's real cubin is loaded; the same source, compiled for the host, is what runs.
+
+    def cuModuleLoadData(self, out, image):
+        assert ctypes.string_at(image, 4) == b"\x7fELF", "not a cubin"
+        (section_table_at,) = struct.unpack("<Q", ctypes.string_at(image + 40, 8))
+        _put(out, handle := next(_handles))
+        self.modules[handle] = self.context, ctypes.string_at(image, section_table_at)
+
+    def cuModuleUnload(self, handle):
+        del self.modules[handle]
+
+    def cuModuleGetFunction(self, out, module, name: c_char_p):
+        if b".text." + name + b"\0" not in self.modules[module][1]:
+            raise CudaError(NOT_FOUND)
+        _put(out, handle := next(_handles))
+        self.functions[handle] = module, name.decode()
+
+    def cuLaunchKernel(
+        self, function, blocks: c_uint, grid_y: c_uint, grid_z: c_uint, block: c_uint, block_y: c_uint,
+        block_z: c_uint, shared_bytes: c_uint, stream, parameters, extra,
+    ):  # fmt: skip
+        (module, name), context = self.functions[function], self.context
+        assert (grid_y, grid_z, block_y, block_z, shared_bytes, extra) == (1, 1, 1, 1, 0, 0), "not simulated"
+        if not blocks or not 0 < block <= 1024 or self.modules[module][0] != context:
+            raise CudaError(INVALID_VALUE)
+        get_sizes = host_kernels()[f"sizes_{name}"]
+        get_sizes.restype = c_char_p
+        addresses = (ctypes.c_uint64 * len(sizes := get_sizes())).from_address(parameters)
+        frozen = [ctypes.string_at(address, size) for address, size in zip(addresses, sizes, strict=True)]
+
+        def work():
+            assert module in self.modules, "the kernel's module was unloaded"
+            pointers = [int.from_bytes(value, "little") for value in frozen if len(value) == 8]
+            for pointer in pointers:
+                self.check_reachable(pointer, 1, context)
+            if name == "preprocess":
+                self._check_frame(pointers[0], context)
+            ran = host_kernels()[f"run_{name}"](blocks, block, (c_char_p * len(frozen))(*frozen))
+            assert ran, f"the threads of {name} did not all reach the same barriers"
+
+        self.enqueue(stream, work)
+
+    def _check_frame(self, job, context):
+        *channels, height, width, chroma_h, chroma_w = struct.unpack("<QiiQiiQii4i", ctypes.string_at(job, 64))
+        if channels[0]:  # a warm-up has no frame
+            self.frame_addresses.append(channels[0])
+            for index, (rows, columns) in enumerate([(height, width), *[(chroma_h, chroma_w)] * 2]):
+                data, row_step, pixel_step = channels[3 * index : 3 * index + 3]
+                for corner in (0, (rows - 1) * row_step + (columns - 1) * pixel_step):
+                    self.check_reachable(data + corner, 1, context)

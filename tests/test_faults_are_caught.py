@@ -1,0 +1,86 @@
+"""The GPU tests run on doubles, so they must be shown to bite: plant a fault in a copy, and see a test fail."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.native import ROOT
+
+PIPELINE, KERNELS = "runtime/cuda/test_pipeline.py::test_", "runtime/cuda/test_kernels.py::test_"
+# Each fault: the file, the right text, the wrong text, and the test that must catch it.
+FAULTS = {
+    "a dropped synchronise": (
+        "runtime/cuda/graph.py",
+        "        call(cu.cuStreamSynchronize, self._stream)\n",
+        "",
+        PIPELINE + "frames_that_change_size_and_content_give_the_cpus_boxes",
+    ),
+    "no wait for the producer": (
+        "runtime/cuda/intake.py",
+        "call(cu.cuStreamWaitEvent, self._stream, self._event, 0)",
+        "pass",
+        PIPELINE + "each_new_gpu_frame_is_read_where_it_is_after_its_producer_has_finished",
+    ),
+    "a frame pointer frozen by capture": (
+        "runtime/cuda/graph.py",
+        "self._mailbox.data[:JOB_BYTES] = job\n",
+        'self._mailbox.data[:JOB_BYTES] = vars(self).setdefault("first", job[:48]) + job[48:]\n',
+        PIPELINE + "each_new_gpu_frame_is_read_where_it_is_after_its_producer_has_finished",
+    ),
+    "a wrong pitch": (
+        "runtime/cuda/kernels/preprocess.cu",
+        "(long long)row * channel.row_step",
+        "(long long)row * (channel.row_step / 150 * 150)",
+        KERNELS + "pitched_planes_are_read_by_their_own_pitch",
+    ),
+    "a missing barrier": (
+        "runtime/cuda/kernels/decode.cu",
+        "        __syncthreads();\n        unsigned alive",
+        "        unsigned alive",
+        KERNELS + "decoding_gives_the_same_boxes_in_the_same_order",
+    ),
+    "an FP16 overflow": (
+        "compiler/half.py",
+        "not peak <= _LARGEST",
+        "not peak <= _LARGEST * 1000",
+        "compiler/test_precision.py::test_layers_near_fp16s_limit_stay_fp32_and_the_rest_do_not",
+    ),
+    "a misspelt TensorRT method": (
+        "runtime/backends/tensorrt.py",
+        "execute_async_v3",
+        "execute_async_v2",
+        "compiler/test_tensorrt_builder.py::test_each_version_builds_strongly_typed_and_runs",
+    ),
+    "a misspelt TensorRT property": (
+        "compiler/tensorrt_builder.py",
+        "layer.precision =",
+        "layer.precison =",
+        "compiler/test_tensorrt_builder.py::test_10_x_falls_back_to_weak_typing_and_records_it",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_fails_a_test(fault):
+    file, right, wrong, test = FAULTS[fault]
+    for folder in ("aeroedge", "tests"):
+        shutil.copytree(ROOT / folder, folder)
+    shutil.copy(ROOT / "pyproject.toml", ".")
+    mode = "none" if "test_precision" in test else "simulated"
+    command = [sys.executable, "-m", "pytest", "-qx", f"--gpu={mode}", "-k", "not discrete", f"tests/{test}"]
+
+    def run():
+        return subprocess.run(
+            command, env=os.environ | {"PYTHONPATH": str(Path.cwd())}, capture_output=True, text=True, check=False
+        )
+
+    clean = run()
+    assert clean.returncode == 0 and " passed" in clean.stdout, clean.stdout[-2000:]
+    source = Path("aeroedge", file)
+    assert source.read_text().count(right) == 1
+    source.write_text(source.read_text().replace(right, wrong))
+    assert " 1 failed" in " " + run().stdout.splitlines()[-1]
