@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -50,6 +50,7 @@ class Frame:
         return len(self.planes) > 1
 
 
+@lru_cache(maxsize=64)
 def plane_shapes(pixel_format: str, size_hw: tuple[int, int]) -> tuple[tuple[int, ...], ...]:
     height, width = size_hw
     if not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE):

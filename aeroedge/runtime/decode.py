@@ -5,6 +5,7 @@ Both do the same float32 operations in the same order, so their results are equa
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -54,7 +55,7 @@ class Decoder:
         cell, class_id, logit = self._candidates(logits)
         limit = self._options.max_candidates(self._head)
         truncated = len(cell) > limit
-        order = np.argsort(-logit, kind="stable")[:limit]  # ties stay in order of cell, then class
+        order = np.lexsort((class_id, cell, -logit))[:limit]  # by logit, then cell, then class
         cell, class_id, logit = cell[order], class_id[order], logit[order]
         xyxy = boxes_xyxy(distances.take(cell, axis=1), self._cells.take(cell, axis=1))
         if not np.isfinite(xyxy).all():
@@ -75,13 +76,18 @@ class Decoder:
         survivors = logits.take(cell, axis=1)
         if self._head.needs_nms:
             return cell, survivors.argmax(axis=0), best[cell]
-        row, class_id = (self._min_logit < survivors.T).nonzero()
-        return cell[row], class_id, survivors[class_id, row]
+        class_id, position = (survivors > self._min_logit).nonzero()
+        return cell[position], class_id, survivors[class_id, position]
 
 
 def _to_frame(xyxy: np.ndarray, box: Letterbox) -> np.ndarray:
-    pad, scale, limit = np.array([(box.left, box.top) * 2, box.to_frame_xy * 2, box.frame_hw[::-1] * 2], np.float32)
-    return np.minimum(np.maximum((xyxy - pad[:, None]) * scale[:, None], 0), limit[:, None])
+    pad, scale, limit = _mapping(box)
+    return np.minimum(np.maximum((xyxy - pad) * scale, 0), limit)
+
+
+@lru_cache(maxsize=64)
+def _mapping(box: Letterbox) -> tuple[np.ndarray, ...]:
+    return tuple(np.array([xy * 2], np.float32).T for xy in ((box.left, box.top), box.to_frame_xy, box.frame_hw[::-1]))
 
 
 def nms(xyxy: np.ndarray, class_id: np.ndarray, iou: float, limit: int) -> np.ndarray:

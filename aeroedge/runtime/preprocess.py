@@ -1,5 +1,7 @@
 """Frame to network input on the CPU. This is the CPU path, and the reference for kernels/preprocess.cu."""
 
+from typing import Any
+
 import numpy as np
 
 from aeroedge.core.contract import InputSpec
@@ -18,25 +20,36 @@ def host_size_hw(frame: Frame) -> tuple[int, int]:
     return checked_size_hw(frame.pixel_format, frame.planes)
 
 
-def resized_rgb(frame: Frame, size_hw: tuple[int, int]) -> list[np.ndarray]:
-    """The R, G and B planes at `size_hw`. YUV is resized first, so that only the output pixels are converted."""
-    cv2 = require("cv2", "opencv")
-    size_wh = size_hw[::-1]
-    if not frame.is_yuv:
-        packed = cv2.split(_resize(frame.planes[0], size_wh))
-        return [packed[position] for _, position in CHANNELS[frame.pixel_format]]
-    # U and V go apart: OpenCV rounds two-channel images differently from all others.
-    luma, *chroma = frame.planes
-    yuv = [_resize(plane, size_wh) for plane in (luma, *(cv2.split(chroma[0]) if len(chroma) == 1 else chroma))]
-    return cv2.split(cv2.transform(cv2.merge(yuv), yuv_to_rgb(frame.matrix, frame.full_range) / MATRIX_UNIT))
+class RgbResizer:
+    """Turns frames into R, G and B planes of a given size. Each call overwrites the planes that the last returned."""
 
+    def __init__(self) -> None:
+        self._cv2 = require("cv2", "opencv")
+        # OpenCV writes into these again while their sizes still fit.
+        self._packed: Any = None
+        self._planes: Any = None
 
-def _resize(plane: np.ndarray, size_wh: tuple[int, int]) -> np.ndarray:
-    cv2 = require("cv2", "opencv")
-    step = plane.shape[1] // size_wh[0]
-    # At an odd whole ratio (1080p to 640x360) every bilinear sample falls on a pixel's centre: nothing to blend.
-    on_centres = step % 2 and plane.shape[:2] == (step * size_wh[1], step * size_wh[0])
-    return cv2.resize(plane, size_wh, interpolation=cv2.INTER_NEAREST_EXACT if on_centres else cv2.INTER_LINEAR)
+    def __call__(self, frame: Frame, size_hw: tuple[int, int]) -> list[np.ndarray]:
+        cv2 = self._cv2
+        if frame.is_yuv:
+            # Resized first, so that only output pixels are converted; and U apart from V, since OpenCV rounds
+            # two-channel images differently from all others.
+            luma, *chroma = frame.planes
+            planes = luma, *(cv2.split(chroma[0]) if len(chroma) == 1 else chroma)
+            yuv = cv2.merge([self._resize(plane, size_hw) for plane in planes])
+            self._packed = cv2.transform(yuv, yuv_to_rgb(frame.matrix, frame.full_range) / MATRIX_UNIT, self._packed)
+        else:
+            self._packed = self._resize(frame.planes[0], size_hw, self._packed)
+        self._planes = planes = cv2.split(self._packed, self._planes)
+        return [planes[position] for _, position in CHANNELS["rgb" if frame.is_yuv else frame.pixel_format]]
+
+    def _resize(self, plane: np.ndarray, size_hw: tuple[int, int], target: np.ndarray | None = None) -> np.ndarray:
+        cv2, (height, width) = self._cv2, size_hw
+        step = plane.shape[1] // width
+        # At an odd whole ratio (1080p to 640x360) every bilinear sample falls on a pixel's centre: nothing to blend.
+        on_centres = step % 2 and plane.shape[:2] == (step * height, step * width)
+        interpolation = cv2.INTER_NEAREST_EXACT if on_centres else cv2.INTER_LINEAR
+        return cv2.resize(plane, (width, height), target, interpolation=interpolation)
 
 
 class Preprocessor:
@@ -46,19 +59,20 @@ class Preprocessor:
         self.images = np.empty(spec.shape, np.float32)
         self._cv2 = require("cv2", "opencv")
         self._spec = spec
-        self._gain, self._bias, self._pad = spec.gain_bias_pad()
+        self._resize = RgbResizer()
+        self._gain, self._bias, self._pad = spec.gain_bias_pad().tolist()
         self._box: Letterbox | None = None
 
     def __call__(self, frame: Frame) -> Letterbox:
         box = fit(host_size_hw(frame), self._spec.size_hw)
         if box != self._box:
-            self.images[0] = self._pad[:, None, None]
+            self.images[0] = np.reshape(self._pad, (3, 1, 1))
             self._box = box
         height, width = box.content_hw
-        rgb = resized_rgb(frame, box.content_hw)
+        rgb = self._resize(frame, box.content_hw)
         for channel, colour in enumerate(self._spec.from_rgb):
             content = self.images[0, channel, box.top : box.top + height, box.left : box.left + width]
-            gain, bias = float(self._gain[channel]), float(self._bias[channel])
+            gain, bias = self._gain[channel], self._bias[channel]
             # OpenCV's one call that converts, scales and shifts in a single vectorised pass.
             self._cv2.addWeighted(rgb[colour], gain, rgb[colour], 0, bias, content, self._cv2.CV_32F)
         return box

@@ -8,14 +8,14 @@ import numpy as np
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import require
 from aeroedge.core.frame import Frame
-from aeroedge.runtime.preprocess import host_size_hw, resized_rgb
+from aeroedge.runtime.preprocess import RgbResizer, host_size_hw
 
 
 def annotate(frame: Frame, found: Detections, class_names: Sequence[str]) -> np.ndarray:
     """A BGR copy of a host frame with its boxes. A label that would cover another is left out, the less sure first."""
     cv2 = require("cv2", "opencv")
     height, width = host_size_hw(frame)
-    image = cv2.merge(resized_rgb(frame, (height, width))[::-1])
+    image = cv2.merge(RgbResizer()(frame, (height, width))[::-1])
     thickness = max(1, round(max(height, width) / 1200))
     font = (cv2.FONT_HERSHEY_SIMPLEX, 0.36 * thickness)
     corners = np.rint(found.xyxy).astype(int).tolist()

@@ -5,7 +5,7 @@ import pytest
 
 from aeroedge import Frame
 from aeroedge.core.contract import InputSpec
-from aeroedge.runtime.preprocess import Preprocessor, resized_rgb
+from aeroedge.runtime.preprocess import Preprocessor, RgbResizer
 from tests.support.pictures import noise_frame
 
 
@@ -15,7 +15,8 @@ from tests.support.pictures import noise_frame
 def test_it_is_a_bilinear_letterbox_whatever_came_before(size_hw, content_hw):
     rng = np.random.default_rng(0)
     preprocess, frame = Preprocessor(InputSpec((64, 64))), noise_frame(rng, "bgr", size_hw)
-    preprocess(noise_frame(rng, "bgr", (64, 64)))
+    for pixel_format, earlier_hw in [("bgr", (64, 64)), ("nv12", size_hw), ("bgrx", size_hw)]:
+        preprocess(noise_frame(rng, pixel_format, earlier_hw))
     preprocess(frame)
     spare = [64 - side for side in content_hw]
     content = cv2.resize(frame.planes[0], content_hw[::-1])[..., ::-1]
@@ -25,9 +26,9 @@ def test_it_is_a_bilinear_letterbox_whatever_came_before(size_hw, content_hw):
 
 def test_packed_formats_name_the_same_picture():
     (bgr,) = noise_frame(np.random.default_rng(0), "bgr", (30, 40)).planes
-    expected = resized_rgb(Frame((bgr,)), (20, 30))
+    expected = RgbResizer()(Frame((bgr,)), (20, 30))
     for frame in (Frame((bgr[..., ::-1],), "rgb"), Frame((cv2.cvtColor(bgr, cv2.COLOR_BGR2BGRA),), "bgrx")):
-        np.testing.assert_array_equal(resized_rgb(frame, (20, 30)), expected)
+        np.testing.assert_array_equal(RgbResizer()(frame, (20, 30)), expected)
 
 
 @pytest.mark.parametrize("full_range", [False, True])
@@ -42,4 +43,4 @@ def test_yuv_colours_agree_with_ffmpegs(matrix, full_range):
             Frame((luma, u, v), "i420", matrix, full_range),
             Frame((luma, np.dstack([u, v])), "nv12", matrix, full_range),
         ):
-            assert np.abs(np.ravel(resized_rgb(frame, (1, 1))).astype(int) - expected).max() <= 1
+            assert np.abs(np.ravel(RgbResizer()(frame, (1, 1))).astype(int) - expected).max() <= 1

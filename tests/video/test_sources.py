@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from aeroedge import InputError, open_source
-from aeroedge.runtime.preprocess import resized_rgb
+from aeroedge.runtime.preprocess import RgbResizer
 from aeroedge.video.sinks import video_sink
 from tests.support.pictures import scene
 
@@ -58,7 +58,7 @@ def test_video_keeps_its_colours_and_times(name, pix_fmt, space, full_range):
     frames = list(source)
     assert [frame.time_s for frame in frames] == pytest.approx(np.arange(len(source)) / 10) and len(frames) == 30
     assert frames[0].pixel_format == ("i420" if pix_fmt == "yuv420p" else "bgr")
-    assert np.abs(np.ravel(resized_rgb(frames[-1], (1, 1))).astype(int) - RGB).max() <= 3
+    assert np.abs(np.ravel(RgbResizer()(frames[-1], (1, 1))).astype(int) - RGB).max() <= 3
     assert [frame.index for frame in source.sample(3)] == [5, 15, 25]
 
 
