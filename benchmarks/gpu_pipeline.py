@@ -18,14 +18,14 @@ SIZE_HW, STREAMED, BARE = (1080, 1920), 10, "Bare network"
 
 
 def frames_by_kind(detector, image):
-    import torch
-
     bgr, nv12 = detector.lend_frame(SIZE_HW), detector.lend_frame(SIZE_HW, "nv12")
     bgr.planes[0][:] = image
     luma, chroma = np.split(cv2.cvtColor(image, cv2.COLOR_BGR2YUV_I420).ravel(), [image[..., 0].size])
     nv12.planes[0].flat, nv12.planes[1].flat = luma, chroma.reshape(2, -1).T
     frames = {"NumPy BGR": image, "Lent BGR": bgr, "Lent NV12": nv12}
-    return frames | ({"torch BGR on the GPU": torch.from_numpy(image).cuda()} if torch.cuda.is_available() else {})
+    if importlib.util.find_spec("torch") and (torch := importlib.import_module("torch")).cuda.is_available():
+        frames["torch BGR on the GPU"] = torch.from_numpy(image).cuda()
+    return frames
 
 
 def report(folder, image, calls):

@@ -49,7 +49,7 @@ def _isolated(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     if request.config.option.gpu != "real":  # so that the suite means the same on a machine that has a GPU
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0" if request.config.option.gpu == "simulated" else "")
         monkeypatch.setattr(machine, "JETSON_MARKS", [])
         monkeypatch.setattr(machine, "GPU_NODES", tmp_path)
     load_library.cache_clear()

@@ -38,7 +38,10 @@ def refuse_extra_branches(graph: Graph, sigmoids: list[Node], distances: list[Te
     if not scoring:
         return
     used = graphs.reach([*scoring, *(tensor.inputs[0] for tensor in distances)], graphs.producers)
-    if any(id(layer) not in used for layer in graphs.last_layers(graph)):
+    # Keypoints have a sigmoid of their own, over the same cells as the classes'.
+    shapes = [node.outputs[0].shape[1:] for node in scoring]
+    scored_twice = sum(max(distances[0].shape) in shape and 1 not in shape for shape in shapes) > 1
+    if scored_twice or any(id(layer) not in used for layer in graphs.last_layers(graph)):
         raise _other_task("a pose model, or another that gives more than a box and a class for each object")
     # Scores that are multiplied by scores are not the final ones.
     carried = graphs.reach(scoring, graphs.consumers, lambda node: node.op in graphs.REARRANGING)

@@ -10,9 +10,11 @@ import onnx
 import onnx.inliner
 import onnx_graphsurgeon as gs
 
+from aeroedge.compiler.exactness import check_exact
 from aeroedge.compiler.graphs import IR_VERSION, OPSET
 from aeroedge.compiler.half import to_float32
 from aeroedge.compiler.options import DEFAULT_SIZE_HW
+from aeroedge.core.contract import InputSpec
 from aeroedge.core.errors import ModelError, first_line
 
 _NMS_PLUGINS = {"EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT"}
@@ -55,34 +57,37 @@ def input_size_hw(
     return size_hw
 
 
-def simplify(model: onnx.ModelProto, size_hw: tuple[int, int]) -> onnx.ModelProto:
+def simplify(model: onnx.ModelProto, spec: InputSpec) -> onnx.ModelProto:
     import onnxsim  # slow to load, and a rebuild does not need it
 
-    model = onnx.inliner.inline_local_functions(model)  # a copy
+    try:
+        static = _static_float32(onnx.inliner.inline_local_functions(model), spec)  # inlining also copies
+        with _native_stderr_dropped():
+            simple = onnx.shape_inference.infer_shapes(_tidy(onnxsim.simplify(static)[0]), strict_mode=True)
+    except ModelError:
+        raise
+    except Exception as error:  # three libraries look at the graph, each with errors of its own
+        raise ModelError(
+            f"The model is not a valid graph for a {spec.size_hw[1]}x{spec.size_hw[0]} input: {first_line(error)}\n"
+            f"Export it again with opset={OPSET}, or give a --size that is a multiple of its largest stride."
+        ) from error
+    check_exact(static, simple, spec, "Simplifying")
+    return simple
+
+
+def _static_float32(model: onnx.ModelProto, spec: InputSpec) -> onnx.ModelProto:
     _check_operators(model)
     _tidy(model)
-    for side, size in zip(_inputs(model)[0].type.tensor_type.shape.dim, (1, 3, *size_hw), strict=True):
+    for side, size in zip(_inputs(model)[0].type.tensor_type.shape.dim, spec.shape, strict=True):
         side.dim_value = size
     # Recorded shapes may be symbolic or stale; they are all inferred again.
     del model.graph.value_info[:]
     for output in model.graph.output:
         for side in output.type.tensor_type.shape.dim:
             side.Clear()
-    try:
-        model = onnx.version_converter.convert_version(to_float32(model), OPSET)
-    except Exception as error:
-        raise ModelError(
-            f"The model cannot be converted to opset {OPSET}: {first_line(error)}\nExport it with opset={OPSET}."
-        ) from error
+    model = onnx.version_converter.convert_version(to_float32(model), OPSET)
     model.ir_version = IR_VERSION
-    try:
-        with _native_stderr_dropped():
-            return onnx.shape_inference.infer_shapes(_tidy(onnxsim.simplify(model)[0]), strict_mode=True)
-    except Exception as error:
-        raise ModelError(
-            f"The model is not a valid graph for a {size_hw[1]}x{size_hw[0]} input: {first_line(error)}\n"
-            "Export it again, or give a --size that is a multiple of its largest stride."
-        ) from error
+    return model
 
 
 @contextmanager

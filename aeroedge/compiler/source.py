@@ -86,7 +86,7 @@ def _from_onnx(model: onnx.ModelProto, options: ModelOptions) -> Source:
     options = options.over(noted)
     spec = options.input_spec(size_hw)
     sha256 = hashlib.sha256(model.graph.SerializeToString()).hexdigest()
-    return Source(*cut_head(simplify(model, size_hw), spec, options), sha256)
+    return Source(*cut_head(simplify(model, spec), spec, options), sha256)
 
 
 def _refuse_other_files(path: Path) -> None:

@@ -1,6 +1,7 @@
 """What this machine is, found without loading any GPU library."""
 
 import ctypes
+import os
 import platform
 from pathlib import Path
 
@@ -16,7 +17,11 @@ def is_jetson() -> bool:
 
 def has_nvidia_gpu() -> bool:
     """True for a GPU that is broken too, so that it is reported and not passed over."""
-    if is_jetson() or any(GPU_NODES.glob("nvidia[0-9]*")):
+    if is_jetson():
+        return True
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # hidden on purpose
+        return False
+    if any(GPU_NODES.glob("nvidia[0-9]*")):
         return True
     try:  # Windows and WSL have no device nodes
         driver = ctypes.CDLL("nvcuda.dll" if platform.system() == "Windows" else "libcuda.so.1")

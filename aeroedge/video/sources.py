@@ -90,9 +90,20 @@ class Images:
 
 
 def _read_image(path: Path) -> np.ndarray | None:
-    """Upright 8-bit BGR. From memory, since imread would fill the missing part of a cut-off JPEG with grey."""
+    """Upright 8-bit BGR, or None if the file is damaged."""
     cv2 = require("cv2", "opencv")
     try:
-        return cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR)
+        data = path.read_bytes()
+        return None if _is_cut_off_jpeg(data) else cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
     except (OSError, cv2.error):
         return None
+
+
+def _is_cut_off_jpeg(data: bytes) -> bool:
+    """OpenCV 4, which JetPack has, fills in the missing part and says nothing."""
+    if not data.startswith(b"\xff\xd8"):
+        return False
+    at = 2
+    while data[at : at + 1] == b"\xff" and data[at + 1 : at + 2] not in b"\xda\xff":
+        at += 2 + int.from_bytes(data[at + 2 : at + 4], "big")  # past a header: its thumbnail has an end marker too
+    return data.rfind(b"\xff\xd9") < at

@@ -61,6 +61,22 @@ def test_an_fp16_file_becomes_fp32(keep_io_types):
     np.testing.assert_allclose(our_rows(source), own_output(models.yolo_onnx()), atol=0.1)
 
 
+@pytest.mark.parametrize("head", ["dfl", "top_k"])
+def test_a_simplification_that_changes_the_model_is_caught(monkeypatch, head):
+    import onnxsim
+
+    simplify = onnxsim.simplify
+
+    def faulty(model):
+        simple, _ = simplify(model)
+        next(node for node in simple.graph.node if node.op_type == "Sigmoid").op_type = "HardSigmoid"
+        return simple, True
+
+    monkeypatch.setattr(onnxsim, "simplify", faulty)
+    with pytest.raises(ModelError, match="Simplifying changed"):
+        load(models.yolo_onnx(head))
+
+
 def test_a_stated_layout_gives_the_models_own_boxes():
     model = models.yolo_onnx("custom")
     np.testing.assert_allclose(our_rows(load(model, layout="xywh")), own_output(model), atol=1e-3)
@@ -78,6 +94,7 @@ def test_objectness_multiplies_the_scores():
     ("head", "message"),
     [
         ("pose", "pose model"),
+        ("pose_with_visibility", "pose model"),
         ("obb", "oriented-box"),
         ("segment", "segmentation"),
         ("objectness", "objectness head.*--layout xywh-objectness"),

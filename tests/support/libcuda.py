@@ -15,6 +15,7 @@ int cuGetProcAddress_v2(const char* name, void** function, int, unsigned long lo
     if (status) *status = !*function;
     return 0;
 }
+int cuGetExportTable(const void**, const void*) { return 801; }  // NVRTC 12.9 and later ask, for their cache
 int cuInit(unsigned flags) { return ((int (*)(unsigned))resolve("cuInit"))(flags); }
 }
 """

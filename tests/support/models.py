@@ -116,6 +116,7 @@ def yolo_onnx(head="dfl", *, dynamic=False, names=True, boost=1, seed=0):
             net.Transpose(rows(xywh, net.Sigmoid(net.branch(levels, 1, bias=2.0)), scores), perm=[0, 2, 1])
         ],
         "pose": lambda: [rows(xywh, scores, net.branch(levels, 6))],
+        "pose_with_visibility": lambda: [rows(xywh, scores, net.Sigmoid(net.branch(levels, 6)))],
         "obb": obb,
         "segment": lambda: [rows(xywh, scores, net.branch(levels, 8)), net.conv(levels[0], 16, 8)],
     }.get(head, lambda: [rows(xywh, scores)])()

@@ -34,6 +34,7 @@ class Allocation:
     size: int
     on_host: bool
     context: int
+    pooled: bool = False  # as from cudaMallocAsync, which reports no context
 
 
 @dataclass
@@ -194,7 +195,7 @@ class SimulatedGpu:
             strict=True,
         ):
             if attribute == 1:
-                _put(out, found.context if found else 0)
+                _put(out, found.context if found and not found.pooled else 0)
             else:  # the memory's type, or its device
                 _put(out, {2: 2 - found.on_host, 9: 0}[attribute] if found else 0, c_int)
 

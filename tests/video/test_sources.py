@@ -9,6 +9,7 @@ import pytest
 from aeroedge import InputError, open_source
 from aeroedge.runtime.preprocess import RgbResizer
 from aeroedge.video.sinks import video_sink
+from aeroedge.video.sources import _is_cut_off_jpeg
 from tests.support.pictures import scene
 
 RGB = (200, 40, 90)
@@ -39,6 +40,13 @@ def test_a_folder_as_people_have_it():
         (2, "d/é x/f1.jpeg"),
     ]
     np.testing.assert_array_equal(frames[0].planes[0], np.full((5, 7, 3), 156))
+
+
+def test_a_jpeg_is_whole_only_with_its_own_end_marker():
+    photo = cv2.imencode(".jpg", scene())[1].tobytes()
+    with_thumbnail = photo[:2] + b"\xff\xe5\x00\x06\xff\xda\xff\xd9" + photo[2:]
+    assert not _is_cut_off_jpeg(with_thumbnail + b"a phone's trailer \xff\xda")
+    assert all(_is_cut_off_jpeg(with_thumbnail[:length]) for length in [*range(2, 700), len(with_thumbnail) - 1])
 
 
 @pytest.mark.parametrize(

@@ -204,6 +204,15 @@ def test_beside_a_pycuda_context(gpu, trt_engine, assert_as_on_cpu, made_first):
 
 
 @simulated
+def test_pooled_memory_of_no_context_is_read_in_place(owner, device, gpu, trt_engine, assert_as_on_cpu):
+    array = InterfaceArray(owner, device.context, scene())
+    gpu.allocations[array.address].pooled = True
+    with Detector(trt_engine) as detector:
+        assert_as_on_cpu(detector(array), scene())
+    assert gpu.frame_addresses[-1] == array.address + 2
+
+
+@simulated
 def test_memory_that_is_not_the_gpus_is_refused(trt_engine):
     image = scene()
     impostor = type("Impostor", (), {"__cuda_array_interface__": image.__array_interface__})()

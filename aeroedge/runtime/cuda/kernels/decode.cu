@@ -27,6 +27,7 @@ extern "C" __global__ void select_candidates(Job* job, const float* __restrict__
     if (cell >= cells) return;
     float best = min_logit;
     int best_class = -1;
+#pragma unroll 8  // so that several loads are under way at once
     for (int c = 0; c < classes; c++) {
         float logit = logits[(long long)c * cells + cell];
         if (logit <= best) continue;
