@@ -43,6 +43,12 @@ FAULTS = {
         "        unsigned alive",
         KERNELS + "decoding_gives_the_same_boxes_in_the_same_order",
     ),
+    "a write past a buffer": (
+        "runtime/cuda/graph.py",
+        "most_sorted * _KEY_BYTES",
+        "most_sorted * _KEY_BYTES - 4",
+        "runtime/cuda/test_program.py::test_no_kernel_reads_or_writes_out_of_bounds",
+    ),
     "an FP16 overflow": (
         "compiler/half.py",
         "not peak <= _LARGEST",
@@ -70,7 +76,7 @@ def test_a_planted_fault_fails_a_test(fault):
     for folder in ("aeroedge", "tests"):
         shutil.copytree(ROOT / folder, folder)
     shutil.copy(ROOT / "pyproject.toml", ".")
-    mode = "none" if "test_precision" in test else "simulated"
+    mode = "none" if "test_precision" in test or "test_program" in test else "simulated"
     command = [sys.executable, "-m", "pytest", "-qx", f"--gpu={mode}", "-k", "not discrete", f"tests/{test}"]
 
     def run():

@@ -20,7 +20,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 _BACKENDS = "tensorrt, onnxruntime, onnxruntime-cuda, torch or torch-cuda"
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, module:factory, or an engine folder.")]
 Engine = Annotated[Path, typer.Argument(metavar="ENGINE", help="An engine folder.")]
-Weights = Annotated[Path | None, typer.Option(help="For module:factory: safetensors, or a saved state dict.")]
+Weights = Annotated[Path | None, typer.Option(help="For a PyTorch module: safetensors, or a saved state dict.")]
 MaxFrames = Annotated[int, typer.Option(help="Calibrate on at most this many frames, spread evenly.")]
 OutputFile = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 

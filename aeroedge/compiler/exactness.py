@@ -7,7 +7,7 @@ from aeroedge.compiler import graphs
 from aeroedge.core.contract import InputSpec
 from aeroedge.core.errors import ModelError
 
-_SELECTING = ("TopK", "NonMaxSuppression", "NonZero", "ArgMax", "Greater", "Less")
+_SELECTING = graphs.SELECTING | {"ArgMax", "Greater", "Less"}
 _TOLERANCE = 2e-3  # of a tensor's largest value; folding batch norms changes the rounding
 
 

@@ -12,6 +12,7 @@ from aeroedge.core.errors import ModelError, first_line
 from aeroedge.runtime.backends.onnxruntime import open_session
 
 OPSET, IR_VERSION = 19, 9
+SELECTING = {"NonMaxSuppression", "NonZero", "TopK"}
 REARRANGING = {
     "Concat",
     "Flatten",
@@ -109,6 +110,11 @@ def tail(graph: Graph) -> list[Node]:
     last = last_layers(graph)
     body = reach(last, producers).keys() | set(map(id, last))
     return [node for node in graph.nodes if id(node) not in body]
+
+
+def selects(nodes: list[Node]) -> bool:
+    """Whether these nodes choose among the cells, as a built-in NMS or an NMS-free head's top-k does."""
+    return any(node.op in SELECTING for node in nodes)
 
 
 def runner(graph: Graph, tensors: list[Tensor]) -> Callable[[np.ndarray], list[np.ndarray]]:

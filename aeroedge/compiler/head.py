@@ -13,7 +13,17 @@ from aeroedge.compiler import graphs, refusals
 from aeroedge.compiler.graphs import Graph, Node, Tensor, add_node, is_constant
 from aeroedge.compiler.options import ModelOptions, metadata_of, write_metadata
 from aeroedge.compiler.stated_layout import cut_stated_layout
-from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS, Contract, Head, InputSpec, boxes_xyxy, grid_cells
+from aeroedge.core.contract import (
+    DISTANCES,
+    IMAGES,
+    LOGITS,
+    Contract,
+    Head,
+    InputSpec,
+    boxes_xyxy,
+    grid_cells,
+    scores_of,
+)
 from aeroedge.core.errors import ModelError
 
 _OURS = "aeroedge/"
@@ -33,10 +43,10 @@ def cut_head(model: onnx.ModelProto, spec: InputSpec, options: ModelOptions) -> 
     refusals.refuse_other_tasks(graph, tail, metadata_of(model).get("task"))
     if {output.name for output in graph.outputs} == {LOGITS, DISTANCES}:
         cut = _named_outputs(graph, spec, options)
-    elif options.layout != "xywh-objectness" and (found := _yolo_decoding(graph, tail, spec)):
-        cut = found
-    elif options.layout:
+    elif options.layout and not graphs.selects(tail):
         cut = _Cut(*cut_stated_layout(graph, spec, options.layout, options.class_names), strides=())
+    elif found := _yolo_decoding(graph, tail, spec):
+        cut = found
     else:
         raise refusals.unrecognised(graph, tail, options.class_names)
 
@@ -84,8 +94,7 @@ def _yolo_decoding(graph: Graph, tail: list[Node], spec: InputSpec) -> _Cut | No
     if not near or not far or near[1] != far[1]:
         return None
     (left_top, strides), (right_bottom, _) = near, far
-    cells = grid_cells(spec.size_hw, strides)
-    count = cells.shape[1]
+    count = grid_cells(spec.size_hw, strides).shape[1]
     sigmoids = [node for node in tail if node.op == "Sigmoid"]
     refusals.refuse_extra_branches(graph, sigmoids, [left_top, right_bottom])
     if len(sigmoids) != 1 or len(shape := sigmoids[0].inputs[0].shape) != 3 or count not in shape[1:]:
@@ -94,9 +103,8 @@ def _yolo_decoding(graph: Graph, tail: list[Node], spec: InputSpec) -> _Cut | No
     logits = _cells_last(graph, sigmoids[0].inputs[0], count, "logits")
     halves = [_cells_last(graph, left_top, count, "left_top"), _cells_last(graph, right_bottom, count, "right_bottom")]
     distances = add_node(graph, "Concat", halves, _OURS + DISTANCES, axis=1)
-    if not _decodes_alike(graph, tail, distances, cells, spec):
-        return None
-    return _Cut(logits, distances, shape[1] * shape[2] // count, count, strides)
+    cut = _Cut(logits, distances, shape[1] * shape[2] // count, count, strides)
+    return cut if _decodes_alike(graph, tail, cut, spec) else None
 
 
 def _beside_centres(tail: list[Node], op: str, spec: InputSpec) -> tuple[Tensor, tuple[int, ...]] | None:
@@ -126,15 +134,19 @@ def _cells_last(graph: Graph, tensor: Tensor, cell_count: int, name: str) -> Ten
     return add_node(graph, "Transpose", [tensor], _OURS + name, perm=[0, 2, 1])
 
 
-def _decodes_alike(graph: Graph, tail: list[Node], distances: Tensor, cells: np.ndarray, spec: InputSpec) -> bool:
-    """Whether our decoder gives, on a probe, boxes that the model's own decoding also computes."""
-    count = cells.shape[1]
-    theirs = [t for node in tail for t in node.outputs if list(t.shape or ()) in ([1, 4, count], [1, count, 4])]
-    ours, *candidates = graphs.runner(graph, [distances, *theirs])(next(graphs.probe_inputs(spec)))
-    xyxy = boxes_xyxy(ours[0], cells)
+def _decodes_alike(graph: Graph, tail: list[Node], cut: _Cut, spec: InputSpec) -> bool:
+    """Whether, on a probe, our decoder's boxes and scores are ones that the model itself computes."""
+    # A model that goes on to choose among its cells has them all only on the way.
+    shown = [tensor for node in tail for tensor in node.outputs] if graphs.selects(tail) else graph.outputs
+    shown = [tensor for tensor in shown if len(tensor.shape or ()) == 3 and cut.cell_count in tensor.shape[1:]]
+    run = graphs.runner(graph, [cut.logits, cut.distances, *shown])
+    logits, distances, *theirs = (values[0] for values in run(next(graphs.probe_inputs(spec))))
+    theirs = [rows if rows.shape[1] == cut.cell_count else rows.T for rows in theirs]
+    xyxy = boxes_xyxy(distances, grid_cells(spec.size_hw, cut.strides))
     xywh = np.concatenate([(xyxy[:2] + xyxy[2:]) / 2, xyxy[2:] - xyxy[:2]])
-    return any(
-        np.allclose(boxes[0] if boxes.shape[2] == count else boxes[0].T, expected, rtol=1e-4, atol=1e-2)
-        for boxes in candidates
-        for expected in (xyxy, xywh)
-    )
+
+    def among_theirs(ours: np.ndarray, where: slice, tolerance: float) -> bool:
+        return any(len(rows) >= len(ours) and np.allclose(rows[where], ours, 1e-4, tolerance) for rows in theirs)
+
+    boxes_agree = any(among_theirs(boxes, slice(4), 1e-2) for boxes in (xyxy, xywh))
+    return boxes_agree and among_theirs(scores_of(logits), slice(-len(logits), None), 1e-5)

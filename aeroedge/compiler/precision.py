@@ -36,7 +36,9 @@ def plan_precision(source: Source, precision: Precision, table: CalibrationTable
     seen = table.peaks if table else {}
     probed = measure_peaks(graph, graphs.probe_inputs(source.contract.input))
     out_of_range = layers_out_of_range(graph, {name: max(peak, seen.get(name, 0)) for name, peak in probed.items()})
-    keep_fp32 = frozenset([*out_of_range, *(node.name for node in graphs.tail(graph))])
+    decoding = frozenset(node.name for node in graphs.tail(graph))
+    out_of_range = [name for name in out_of_range if name not in decoding]
+    keep_fp32 = decoding.union(out_of_range)
     model, layers = source.model, []
     if precision == "int8" and table:
         layers = [node.name for node in int8_convolutions(graph) if node.name not in keep_fp32]

@@ -72,6 +72,11 @@ def unrecognised(graph: Graph, tail: list[Node], class_names: tuple[str, ...] | 
             f"This is not a detector that aeroedge can read: it returns {shapes}, with no list of boxes. "
             "It needs a YOLO-style output such as [1, 4 + classes, cells]; see docs/models.md."
         )
+    if graphs.selects(tail):
+        return ModelError(
+            f"The model picks its own best boxes, {shapes}, from a head that is not YOLO's anchor-free one. "
+            "Export it without that step (NMS or top-k), so that it returns every cell's box and scores."
+        )
     if any(node.op == "Sigmoid" and len(node.outputs[0].shape or ()) == 5 for node in tail):
         return _objectness("it scores several anchor boxes in each cell")
     if sum(node.op == "Sigmoid" for node in tail) > 1 and any(

@@ -17,7 +17,7 @@ import torch
 from aeroedge.compiler import graphs
 from aeroedge.compiler.checkpoints import refuse_ultralytics_checkpoint
 from aeroedge.compiler.options import ModelOptions, names_in_order
-from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS, Contract, InputSpec, boxes_xyxy
+from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS, Contract, InputSpec, boxes_xyxy, scores_of
 from aeroedge.core.errors import ModelError, first_line, require
 from aeroedge.runtime.backends.onnxruntime import cpu_network, open_session
 
@@ -158,7 +158,7 @@ def trace(module: torch.nn.Module, spec: InputSpec) -> tuple[onnx.ModelProto, li
 
 def check_export(traced: onnx.ModelProto, cut: onnx.ModelProto, contract: Contract, expected: list[np.ndarray]) -> None:
     probe = next(graphs.probe_inputs(contract.input))
-    selects = any(node.op_type in ("TopK", "NonMaxSuppression") for node in traced.graph.node)
+    selects = any(node.op_type in graphs.SELECTING for node in traced.graph.node)
     if selects and expected[0].shape[-1] == 6:
         logits, distances = cpu_network(cut.SerializeToString())(probe)
         error = _selection_error(expected[0].reshape(-1, 6), logits, distances, contract)
@@ -174,7 +174,7 @@ def check_export(traced: onnx.ModelProto, cut: onnx.ModelProto, contract: Contra
 
 def _selection_error(rows: np.ndarray, logits: np.ndarray, distances: np.ndarray, contract: Contract) -> float:
     """Near ties reorder a head's own choice of (x1, y1, x2, y2, score, class), so each is sought among all cells."""
-    boxes, scores = boxes_xyxy(distances[0], contract.cells()), np.exp(-np.logaddexp(0, -logits[0]))
+    boxes, scores = boxes_xyxy(distances[0], contract.cells()), scores_of(logits[0])
     errors = [
         (np.abs(np.vstack([boxes, scores[int(row[5])]]).T - row[:5]) / (1 + np.abs(row[:5]))).max(axis=1).min()
         for row in rows[rows[:, 4] != 0]

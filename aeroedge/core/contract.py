@@ -101,3 +101,8 @@ def grid_cells(size_hw: tuple[int, int], strides: tuple[int, ...]) -> np.ndarray
 def boxes_xyxy(distances: np.ndarray, cells: np.ndarray) -> np.ndarray:
     """(4, n) corners in input pixels, from (4, n) distances and their (3, n) cells."""
     return np.concatenate([cells[:2] - distances[:2], cells[:2] + distances[2:]]) * cells[2]
+
+
+def scores_of(logits: np.ndarray) -> np.ndarray:
+    """The sigmoid, in a form that cannot overflow."""
+    return np.exp(-np.logaddexp(np.float32(0), -logits))

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from aeroedge.core.contract import Contract, Head, boxes_xyxy
+from aeroedge.core.contract import Contract, Head, boxes_xyxy, scores_of
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import EngineError, InputError
 from aeroedge.core.letterbox import Letterbox
@@ -130,7 +130,7 @@ def _overlapping_pairs(xyxy: np.ndarray, class_id: np.ndarray, iou: np.float32) 
 def to_detections(xyxy: np.ndarray, logit: np.ndarray, class_id: np.ndarray, truncated: bool) -> Detections:
     """The last step of both paths. It copies, and drops boxes that lay wholly in the padding."""
     visible = (xyxy[:, 2] > xyxy[:, 0]) & (xyxy[:, 3] > xyxy[:, 1])
-    confidence = np.exp(-np.logaddexp(np.float32(0), -logit[visible]))  # a sigmoid that cannot overflow
+    confidence = scores_of(logit[visible])
     return Detections(np.ascontiguousarray(xyxy[visible]), confidence, class_id[visible].astype(np.int32), truncated)
 
 

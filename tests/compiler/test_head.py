@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 import pytest
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
@@ -114,6 +115,18 @@ def test_a_head_that_only_resembles_yolos_is_not_taken_for_it():
         load(model)
 
 
+def test_scores_that_change_after_the_sigmoid_are_not_taken_from_before_it():
+    graph = gs.import_onnx(models.yolo_onnx())
+    joining = graph.outputs[0].inputs[0]
+    joining.inputs[1] = graph.layer(op="Sqrt", inputs=[joining.inputs[1]], outputs=["rooted"])[0]
+    with pytest.raises(ModelError, match="what its channels mean is unknown"):
+        load(gs.export_onnx(graph.toposort()))
+
+
+def test_a_stated_layout_does_not_make_scores_of_a_top_k_heads_class_ids():
+    assert load(models.yolo_onnx("top_k"), layout="xyxy").contract.head.strides == models.STRIDES
+
+
 @pytest.mark.parametrize(
     ("head", "options", "message"),
     [
@@ -122,7 +135,7 @@ def test_a_head_that_only_resembles_yolos_is_not_taken_for_it():
         ("dfl", {"size_hw": (640, 640)}, "fixed at 128x96"),
         ("custom", {"layout": "xywh", "class_names": ("a",)}, "needs 5 channels"),
         ("custom", {"layout": "xyxy"}, "end before they start"),
-        ("pose", {"layout": "xywh", "class_names": tuple("abcdefghi")}, "pose"),
+        ("pose", {"layout": "xywh", "class_names": tuple("abcdefghi")}, "not from 0 to 1"),
     ],
 )
 def test_options_that_contradict_the_model(head, options, message):

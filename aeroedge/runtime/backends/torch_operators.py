@@ -106,6 +106,7 @@ PLAIN_INPUTS = {
 }
 
 OPERATORS: dict[str, Callable[..., Any]] = {
+    "Abs": torch.abs,
     "Add": torch.add,
     "AveragePool": lambda x, **a: F.avg_pool2d(x, count_include_pad=bool(a.get("count_include_pad")), **_window(a)),
     "BatchNormalization": lambda x, gain, bias, mean, variance, epsilon=1e-5, **_: F.batch_norm(
@@ -124,13 +125,20 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Gather": _gather,
     "Gemm": _gemm,
     "GlobalAveragePool": lambda x: x.mean(list(range(2, x.ndim)), keepdim=True),
+    "Greater": torch.gt,
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
     "HardSwish": F.hardswish,
     "Identity": lambda x: x,
+    "InstanceNormalization": lambda x, gain, bias, epsilon=1e-5: F.group_norm(x, x.shape[1], gain, bias, epsilon),
+    "LayerNormalization": lambda x, gain, bias=None, axis=-1, epsilon=1e-5, **_: F.layer_norm(
+        x, x.shape[axis:], gain, bias, epsilon
+    ),
     "LeakyRelu": lambda x, alpha=0.01: F.leaky_relu(x, alpha),
+    "Less": torch.lt,
     "Log": torch.log,
     "MatMul": torch.matmul,
     "MaxPool": lambda x, **a: F.max_pool2d(x, dilation=a.get("dilations", 1), **_window(a)),
+    "Mish": F.mish,
     "Mul": torch.mul,
     "Neg": torch.neg,
     "Pow": torch.pow,
@@ -152,4 +160,5 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Tanh": torch.tanh,
     "Transpose": lambda x, perm=None: x.permute(perm or list(reversed(range(x.ndim)))),
     "Unsqueeze": _unsqueeze,
+    "Where": torch.where,
 }
