@@ -51,7 +51,13 @@ def main():
         setting = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}, report
         if not run_step("GPU", ["-c", HAS_GPU], 30, *setting):
             sys.exit("gpu-check needs an NVIDIA GPU and aeroedge's dependencies; see docs/testing.md.")
-        tests = ["-m", "pytest", "-q", "--tb=short", "--gpu=real", "-m", "gpu and not simulated"]
+        # Only these files, since others import packages that a GPU machine need not have.
+        files = [
+            path
+            for path in sorted((ROOT / "tests").rglob("test_*.py"))
+            if b"pytestmark = pytest.mark.gpu" in path.read_bytes()
+        ]
+        tests = ["-m", "pytest", "-q", "--tb=short", "--gpu=real", "-m", "not simulated", *files]
         benchmark = ["benchmarks/gpu_pipeline.py", *(["--model", arguments.model.resolve()] if arguments.model else [])]
         passed = [run_step("Tests", tests, 360, *setting), run_step("Benchmark", benchmark, 180, *setting)]
     print(f"The report is {report}")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from aeroedge import Detections, build_engine, detect
+from aeroedge import Detections, Detector, build_engine, open_source
 from aeroedge.benchmark.agreement import count_matched
 from aeroedge.data.scenes import generate_flight
 from tests.support.native import ROOT
@@ -32,13 +32,12 @@ def test_the_demo_finds_the_generated_vehicles():
 @pytest.mark.parametrize("model", ["yolo26n", "yolo11n"])
 def test_int8_finds_the_float_models_objects_in_real_video(shared, model):
     images = shared / "visdrone" / "VisDrone2019-DET-train" / "images"
-    clip = shared / "video" / "uav0000339_overlay.mp4"
-    for precision in ("fp32", "int8"):
-        calibration = images if precision == "int8" else None
+    frames = list(open_source(shared / "video" / "uav0000339_overlay.mp4").sample(50))
+    found = {}
+    for precision, calibration in [("fp32", None), ("int8", images)]:
         options = {"precision": precision, "calibration": calibration, "max_frames": 40}
-        folder = build_engine(shared / "models" / f"{model}-coco.onnx", precision, **options)
-        assert detect(folder.path, clip, jsonl=f"{precision}.jsonl").by_class["car"] > 1000
-    pairs = [
-        (a[a.confidence > 0.5], b) for a, b in zip(read_jsonl("fp32.jsonl"), read_jsonl("int8.jsonl"), strict=True)
-    ]
-    assert sum(count_matched(sure, found, 0.7) for sure, found in pairs) > 0.93 * sum(len(sure) for sure, _ in pairs)
+        with Detector(build_engine(shared / "models" / f"{model}-coco.onnx", **options).path) as detector:
+            found[precision] = [detector(frame) for frame in frames]
+        assert sum((one.class_id == detector.class_names.index("car")).sum() for one in found[precision]) > 200
+    sure = [one[one.confidence > 0.5] for one in found["fp32"]]
+    assert sum(count_matched(*pair, 0.7) for pair in zip(sure, found["int8"], strict=True)) > 0.93 * sum(map(len, sure))

@@ -1,13 +1,14 @@
 """Loading a user's PyTorch module, tracing it to ONNX, and holding the result against it."""
 
 import contextlib
-import importlib
+import importlib.util
 import io
 import logging
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ def load_module(module_name: str, factory: str, weights: Path | None) -> torch.n
     folder = str((file.parent if file else Path()).resolve())
     sys.path.insert(0, folder)
     try:
-        module = getattr(importlib.import_module(file.stem if file else module_name), factory)()
+        module = getattr(_import_file(file) if file else importlib.import_module(module_name), factory)()
     except Exception as error:  # the user's own code
         raise ModelError(
             f"{module_name}:{factory} failed with {type(error).__name__}: {first_line(error)}\n"
@@ -51,6 +52,14 @@ def load_module(module_name: str, factory: str, weights: Path | None) -> torch.n
                 f"{weights} does not fit the module. {detail}\nGive this architecture's weights."
             ) from error
     return module.float().cpu().eval()
+
+
+def _import_file(file: Path) -> ModuleType:
+    """Under a name of its own: another model.py may have been imported already."""
+    spec: Any = importlib.util.spec_from_file_location(f"aeroedge_user_{file.stem}", file)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def _read_weights(path: Path) -> Mapping[str, Any]:

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from aeroedge import Detector, ModelError, ModelOptions, build_engine, export
+from aeroedge.compiler.torch_module import load_module
 from aeroedge.core.contract import grid_cells
 from aeroedge.runtime.backends.onnxruntime import open_session
 from tests.support.pictures import scene
@@ -134,6 +135,13 @@ def test_a_module_that_cannot_be_exported_says_why(model, message):
     with pytest.raises(ModelError, match=message):
         export(model, "out.onnx", options=OPTIONS)
     assert not list(Path().iterdir())
+
+
+def test_two_files_of_one_name_are_two_models():
+    for folder in ("first", "second"):
+        Path(folder).mkdir()
+        Path(folder, "model.py").write_text(f"import torch\nclass Net(torch.nn.Module):\n    origin = {folder!r}\n")
+        assert load_module(f"{folder}/model.py", "Net", None).origin == folder
 
 
 class _Trap:

@@ -129,10 +129,17 @@ def test_real_video_gives_the_cpus_boxes(gpu, gpu_backend, shared, model):
     if gpu and (gpu_backend != "tensorrt" or gpu.integrated != (model == "yolo26n")):
         pytest.skip("each model is simulated once")
     engine = build_engine(shared / "models" / f"{model}-coco.onnx", backend=gpu_backend, precision="fp32").path
-    video = open_source(shared / "video" / "uav0000339_overlay.mp4")
+    pytest.importorskip("av")
     boxes = 0
+
+    def decoded_into(lent):
+        for decoded in open_source(shared / "video" / "uav0000339_overlay.mp4"):
+            for target, plane in zip(lent[decoded.index % 2].planes, decoded.planes, strict=True):
+                target[:] = plane
+            yield lent[decoded.index % 2]
+
     with Detector(engine) as on_gpu, Detector(engine, backend="onnxruntime") as on_cpu:
-        for frame, found in on_gpu.stream(video):
+        for frame, found in on_gpu.stream(decoded_into([on_gpu.lend_frame((540, 960), "i420") for _ in range(2)])):
             expected = on_cpu(frame)
             boxes += len(expected)
             if gpu:
@@ -140,6 +147,8 @@ def test_real_video_gives_the_cpus_boxes(gpu, gpu_backend, shared, model):
             elif len(expected) >= 10:
                 assert_close(found, expected, share=0.8)
     assert boxes > 1000
+    if gpu and gpu.integrated:
+        assert gpu.copied_bytes[-275:] == [JOB_BYTES] * 275, "one of the clip's 275 frames was copied"
 
 
 @simulated
