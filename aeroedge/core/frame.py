@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -48,6 +49,17 @@ class Frame:
     @property
     def is_yuv(self) -> bool:
         return len(self.planes) > 1
+
+
+def as_frame(image: Any) -> Frame:
+    """A Frame, or a BGR array as one. `rgb[..., ::-1]` is turned back, since copying such a view is slow."""
+    if isinstance(image, Frame):
+        return image
+    if image is None or isinstance(image, str | Path):
+        raise InputError(f"The image is {image!r}, and pixels are needed. aeroedge.open_source(path) reads files.")
+    if isinstance(image, np.ndarray) and image.shape[2:] == (3,) and image.strides[2] == -1:
+        return Frame((image[..., ::-1],), "rgb")
+    return Frame((image,))
 
 
 @lru_cache(maxsize=64)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from aeroedge.core.detections import Detections
-from aeroedge.core.errors import EngineError, InputError
-from aeroedge.core.frame import ColorMatrix, Frame, PixelFormat
+from aeroedge.core.errors import EngineError
+from aeroedge.core.frame import ColorMatrix, Frame, PixelFormat, as_frame
 from aeroedge.core.manifest import Backend, EngineFolder
 from aeroedge.runtime.backends.select import open_pipeline
 from aeroedge.runtime.decode import DecodeOptions
@@ -108,6 +108,4 @@ class Detector:
         return pipeline
 
     def _submit(self, image: Any) -> Callable[[], Detections]:
-        if image is None or isinstance(image, str | Path):
-            raise InputError(f"The image is {image!r}, and pixels are needed. aeroedge.open_source(path) reads files.")
-        return self._open().submit(image if isinstance(image, Frame) else Frame((image,)))
+        return self._open().submit(as_frame(image))

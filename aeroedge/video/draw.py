@@ -7,21 +7,22 @@ import numpy as np
 
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import require
-from aeroedge.core.frame import Frame
+from aeroedge.core.frame import Frame, as_frame
 from aeroedge.runtime.preprocess import RgbResizer, host_size_hw
 
 
-def annotate(frame: Frame, found: Detections, class_names: Sequence[str]) -> np.ndarray:
-    """A BGR copy of a host frame with its boxes. A label that would cover another is left out, the less sure first."""
+def annotate(image: Frame | np.ndarray, found: Detections, class_names: Sequence[str]) -> np.ndarray:
+    """A BGR copy of a host image with its boxes. A label that would cover another is left out, the less sure first."""
     cv2 = require("cv2", "opencv")
+    frame = as_frame(image)
     height, width = host_size_hw(frame)
-    image = cv2.merge(RgbResizer()(frame, (height, width))[::-1])
+    canvas = cv2.merge(RgbResizer()(frame, (height, width))[::-1])
     thickness = max(1, round(max(height, width) / 1200))
     font = (cv2.FONT_HERSHEY_SIMPLEX, 0.36 * thickness)
     corners = np.rint(found.xyxy).astype(int).tolist()
     colours = [_colour_bgr(class_id) for class_id in found.class_id.tolist()]
     for (x1, y1, x2, y2), colour in zip(corners, colours, strict=True):
-        cv2.rectangle(image, (x1, y1), (x2, y2), colour, thickness)
+        cv2.rectangle(canvas, (x1, y1), (x2, y2), colour, thickness)
     labelled = np.zeros((height, width), bool)
     for (x, y, _, _), colour, class_id, confidence in zip(
         corners, colours, found.class_id, found.confidence, strict=True
@@ -32,9 +33,9 @@ def annotate(frame: Frame, found: Detections, class_names: Sequence[str]) -> np.
         place = np.s_[top : top + text_h + descent, left : left + text_w]
         if not labelled[place].any():
             labelled[place] = True
-            image[place] = colour
-            cv2.putText(image, text, (left, top + text_h), *font, (0, 0, 0), thickness, cv2.LINE_AA)
-    return image
+            canvas[place] = colour
+            cv2.putText(canvas, text, (left, top + text_h), *font, (0, 0, 0), thickness, cv2.LINE_AA)
+    return canvas
 
 
 def _colour_bgr(class_id: int) -> list[int]:

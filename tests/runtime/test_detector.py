@@ -38,6 +38,7 @@ def test_threads_streams_and_lent_frames_give_the_same_results(cpu_engine):
         lent = detector.lend_frame((120, 300), "rgb")
         lent.planes[0][:] = images[0][..., ::-1]
         assert_same(detector(lent), expected[0])
+        assert_same(detector(lent.planes[0][..., ::-1]), expected[0])
     assert min(map(len, expected)) > 0
 
 
