@@ -96,6 +96,7 @@ def test_objectness_multiplies_the_scores():
     [
         ("pose", "pose model"),
         ("pose_with_visibility", "pose model"),
+        ("weighted", "objectness head.*multiplies one score by another"),
         ("obb", "oriented-box"),
         ("segment", "segmentation"),
         ("objectness", "objectness head.*--layout xywh-objectness"),

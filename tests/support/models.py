@@ -117,6 +117,7 @@ def yolo_onnx(head="dfl", *, dynamic=False, names=True, boost=1, seed=0):
         ],
         "pose": lambda: [rows(xywh, scores, net.branch(levels, 6))],
         "pose_with_visibility": lambda: [rows(xywh, scores, net.Sigmoid(net.branch(levels, 6)))],
+        "weighted": lambda: [rows(xywh, net.Mul(scores, net.Sigmoid(net.branch(levels, 1))))],
         "obb": obb,
         "segment": lambda: [rows(xywh, scores, net.branch(levels, 8)), net.conv(levels[0], 16, 8)],
     }.get(head, lambda: [rows(xywh, scores)])()

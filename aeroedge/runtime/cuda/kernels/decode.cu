@@ -100,7 +100,8 @@ extern "C" __global__ void sort_and_decode(Job* job, const Key* __restrict__ all
 
 __device__ bool overlaps(const Box& a, const Box& b, float iou) {
     if (a.class_id != b.class_id) return false;
-    float shared = fmaxf(fminf(a.x2, b.x2) - fmaxf(a.x1, b.x1), 0.0f) * fmaxf(fminf(a.y2, b.y2) - fmaxf(a.y1, b.y1), 0.0f);
+    float width = fminf(a.x2, b.x2) - fmaxf(a.x1, b.x1), height = fminf(a.y2, b.y2) - fmaxf(a.y1, b.y1);
+    float shared = fmaxf(width, 0.0f) * fmaxf(height, 0.0f);
     float areas = (a.x2 - a.x1) * (a.y2 - a.y1) + (b.x2 - b.x1) * (b.y2 - b.y1);
     return shared > 0.0f && shared > iou * (areas - shared);
 }

@@ -13,7 +13,7 @@ __device__ Taps taps_at(int position, int source_size, int target_size) {
     return {max(first, 0), min(first + 1, source_size - 1), __float2int_rn((centre - below) * 2048.0f)};
 }
 
-// A tap of zero weight is not read: on a Jetson the frame is in uncached memory, and 1080p to 640 needs one tap in four.
+// A tap of zero weight is not read: a Jetson does not cache the frame, and 1080p to 640 needs one tap in four.
 __device__ int blend_row(const Channel& channel, int row, const Taps& x) {
     const unsigned char* pixels = channel.data + (long long)row * channel.row_step;
     int sum = pixels[(long long)x.first * channel.pixel_step] * (2048 - x.weight);
