@@ -52,7 +52,7 @@ def print_manifest(manifest: Manifest) -> None:
         "Head": f"{head.cell_count} cells, {cells}, {'needs NMS' if head.needs_nms else 'NMS-free'}",
         "Classes": f"{len(head.class_names)}: {names}",
         "Calibration": manifest.calibration_frames and f"{manifest.calibration_frames} frames",
-        "Checked": check and f"{check.ran}",
+        "Checked": check and check.ran,
         "Against float": check
         and f"logits {check.logit_error:.1%} and distances {check.distance_error:.1%} off, on {check.frames}",
         "Files": ", ".join(manifest.sha256),

@@ -64,7 +64,8 @@ def build_engine(
     or a table. If anything fails, a folder already at `output` is left as it was.
     """
     started = time.perf_counter()
-    name, rebuilt = name_of(model), EngineFolder.open(model) if Path(model).is_dir() else None
+    rebuilt = EngineFolder.open(model) if Path(model).is_dir() else None
+    name = rebuilt.manifest.name if rebuilt else name_of(model)
     output = Path(output or (model if rebuilt else Path("engines") / name))
     _check_output(output, model)
     if workspace_mb < 1:
@@ -114,7 +115,7 @@ def _calibrate(
         return read_table(path, source, needed), None
     data = CalibrationData(path, source.contract.input, max_frames)
     with suppress(InputError, OSError):  # the last build's table serves only for the same model and the same frames
-        if (earlier := read_table(output / TABLE, source, needed)).data_sha256 == data.sha256():
+        if (earlier := read_table(output / TABLE, source, needed)).data_sha256 == data.sha256:
             return earlier, data
     return measure_table(source, data, progress), data
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,7 @@ class CalibrationData:
         self._source = open_source(path).sample(max_frames)
         self.count = len(self._source)
 
+    @cached_property
     def sha256(self) -> str:
         return hashlib.sha256(repr((self.count, list(map(sha256_of, self._source.files)))).encode()).hexdigest()
 
@@ -100,7 +102,7 @@ def measure_table(
     return CalibrationTable(
         method="entropy",
         model_sha256=tie_of(source),
-        data_sha256=data.sha256(),
+        data_sha256=data.sha256,
         frames=frames,
         ranges=ranges,
         peaks=peaks,

@@ -17,11 +17,8 @@ from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.backends.onnxruntime import cpu_network
 from aeroedge.runtime.backends.select import CPU_BACKENDS, host_network
 
-ERROR_LIMITS = {
-    "fp32": 0.01,
-    "fp16": 0.1,
-    "int8": 0.3,
-}  # FP32 allows for a GPU's TF32; docs/engines.md gives typical values
+# FP32 allows for a GPU's TF32. docs/engines.md gives typical values.
+ERROR_LIMITS = {"fp32": 0.01, "fp16": 0.1, "int8": 0.3}
 _REMEDIES = {
     "fp32": "Try another --backend.",
     "fp16": "Give --calibration frames so that large layers are found and kept in FP32, or use --precision fp32.",

@@ -34,8 +34,6 @@ def parse_factory(model: str | Path) -> tuple[str, str] | None:
 
 
 def name_of(model: str | Path) -> str:
-    if Path(model).is_dir():
-        return EngineFolder.open(model).manifest.name
     return factory[1] if (factory := parse_factory(model)) else Path(model).stem
 
 

@@ -31,23 +31,20 @@ class FrameGraph:
     def __init__(
         self,
         owner: ExitStack,
-        mailbox: PinnedMemory,
+        context: int,
         stream: int,
         program: Program,
         network: DeviceNetwork,
         contract: Contract,
         options: DecodeOptions,
     ) -> None:
+        mailbox = PinnedMemory(context, _RESULTS_AT + options.max_detections * _BOX.itemsize)
         self._stream = stream
         self._mailbox = np.asarray(mailbox)
         self._mailbox.data[:JOB_BYTES] = pack_blank_job(contract.input)
         steps = _steps(owner, mailbox, stream, program, network, contract, options)
         self._replay = Replay(owner, stream, steps, network.capturable)
         self.is_captured = self._replay.is_captured
-
-    @staticmethod
-    def mailbox_bytes(options: DecodeOptions) -> int:
-        return _RESULTS_AT + options.max_detections * _BOX.itemsize
 
     def launch(self, job: bytes) -> None:
         self._mailbox.data[:JOB_BYTES] = job

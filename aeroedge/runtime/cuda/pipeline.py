@@ -98,8 +98,7 @@ class CudaPipeline:
             self.uses_cuda_graph = True
             for _ in range(self.frames_in_flight):
                 stream = new_stream(buffers)
-                mailbox = PinnedMemory(context, FrameGraph.mailbox_bytes(options))
-                graph = FrameGraph(buffers, mailbox, stream, program, network, contract, options)
+                graph = FrameGraph(buffers, context, stream, program, network, contract, options)
                 self.uses_cuda_graph &= graph.is_captured
                 slots.append(_Slot(context, stream, Intake(buffers, device, stream), graph, contract.input))
                 owner.callback(slots[-1].retire)
