@@ -11,7 +11,7 @@ import onnx.inliner
 import onnx_graphsurgeon as gs
 
 from aeroedge.compiler.exactness import check_exact
-from aeroedge.compiler.graphs import IR_VERSION, OPSET
+from aeroedge.compiler.graphs import IR_VERSION, OPSET, add_node
 from aeroedge.compiler.half import to_float32
 from aeroedge.compiler.options import DEFAULT_SIZE_HW
 from aeroedge.core.contract import InputSpec
@@ -109,11 +109,13 @@ def _inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
 def _tidy(model: onnx.ModelProto) -> onnx.ModelProto:
     """In place: nodes in running order (FP16 converters append theirs), constants as weights, no NMS plugin."""
     graph = gs.import_onnx(model)
-    for node in graph.nodes:
+    for node in list(graph.nodes):
         if node.op == "Constant" and "value" in node.attrs and node.outputs[0] not in graph.outputs:
             node.outputs.pop().to_constant(node.attrs["value"].values)
         elif node.op in _NMS_PLUGINS:  # only TensorRT can run it, so the graph ends at its boxes and scores
-            graph.outputs = [tensor.to_variable(np.float32, [None] * 3) for tensor in node.inputs[:2]]
+            # Its boxes may have an extra axis: (1, cells, 1, 4).
+            boxes = add_node(graph, "Reshape", [node.inputs[0], np.array([1, -1, 4], np.int64)], "aeroedge/nms_boxes")
+            graph.outputs = [tensor.to_variable(np.float32, [None] * 3) for tensor in (boxes, node.inputs[1])]
     model.graph.CopyFrom(gs.export_onnx(graph.cleanup().toposort(), do_type_check=False).graph)
     return model
 

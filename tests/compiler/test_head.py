@@ -34,7 +34,7 @@ def our_rows(source):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("head", ["dfl", "nms", "plugin"])
+@pytest.mark.parametrize("head", ["dfl", "nms", "plugin", "batched_plugin"])
 def test_heads_that_need_nms(head, dynamic):
     source = load(models.yolo_onnx(head, dynamic=dynamic), size_hw=models.SIZE_HW)
     found = source.contract.head

@@ -96,8 +96,10 @@ def yolo_onnx(head="dfl", *, dynamic=False, names=True, boost=1, seed=0):
         return net.Concat(*parts, axis=1)
 
     def plugin():
-        transposed = [net.Transpose(x, perm=[0, 2, 1]) for x in (xyxy, scores)]
-        return net.EfficientNMS_TRT(*transposed, outputs=4)[1:2]
+        boxes, by_cell = (net.Transpose(x, perm=[0, 2, 1]) for x in (xyxy, scores))
+        if head == "batched_plugin":
+            return net.BatchedNMS_TRT(net.Unsqueeze(boxes, [2]), by_cell, outputs=4)[1:2]
+        return net.EfficientNMS_TRT(boxes, by_cell, outputs=4)[1:2]
 
     def nms():
         boxes = net.Transpose(xyxy, perm=[0, 2, 1])
@@ -112,6 +114,7 @@ def yolo_onnx(head="dfl", *, dynamic=False, names=True, boost=1, seed=0):
         "top_k": lambda: [_top_k(net, xyxy, scores)],
         "nms": nms,
         "plugin": plugin,
+        "batched_plugin": plugin,
         "objectness": lambda: [
             net.Transpose(rows(xywh, net.Sigmoid(net.branch(levels, 1, bias=2.0)), scores), perm=[0, 2, 1])
         ],
