@@ -15,8 +15,8 @@ import cv2
 import numpy as np
 
 import aeroedge
-from aeroedge.benchmark.agreement import count_matched
 from aeroedge.benchmark.timing import time_interleaved
+from aeroedge.evaluation.agreement import count_matched
 
 FRAMES, CALLS, STARTS = 20, 200, 5
 OURS, PEER = "aeroedge", "ultralytics"

@@ -10,7 +10,7 @@ import pytest
 
 from aeroedge import Detections
 from aeroedge.benchmark import timing
-from aeroedge.benchmark.agreement import count_matched
+from aeroedge.evaluation.agreement import count_matched
 from tests.support.native import ROOT
 
 

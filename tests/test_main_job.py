@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from aeroedge import Detections, Detector, build_engine, open_source
-from aeroedge.benchmark.agreement import count_matched
 from aeroedge.data.scenes import generate_flight
+from aeroedge.evaluation.agreement import count_matched
 from tests.support.native import ROOT
 
 

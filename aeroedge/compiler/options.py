@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 import onnx
 
-from aeroedge.core.contract import ChannelOrder, Contract, InputSpec, Triple, check_input_size
+from aeroedge.core.contract import ChannelOrder, Contract, InputSpec, Triple, check_input_size, names_in_order
 from aeroedge.core.errors import InputError, ModelError
 
 Layout = Literal["xywh", "xyxy", "xywh-objectness"]
@@ -46,16 +46,6 @@ class ModelOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
 
 def metadata_of(model: onnx.ModelProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in model.metadata_props}
-
-
-def names_in_order(names: object) -> tuple[str, ...]:
-    """Class names from a list, or from a dict by class id."""
-    if isinstance(names, dict):
-        by_id = {int(key): name for key, name in names.items()}
-        names = [by_id[class_id] for class_id in range(len(by_id))]
-    if not isinstance(names, list | tuple):
-        raise TypeError(f"class names must be a list or a dict, not {names!r}")
-    return tuple(map(str, names))
 
 
 def read_metadata(model: onnx.ModelProto) -> ModelOptions:

@@ -24,6 +24,16 @@ def check_input_size(size_hw: tuple[int, int]) -> None:
         raise InputError(f"The input size is {size_hw[1]}x{size_hw[0]}. Each side must be from 1 to {MAX_INPUT_SIDE}.")
 
 
+def names_in_order(names: object) -> tuple[str, ...]:
+    """Class names from a list, or from a dict by class id."""
+    if isinstance(names, dict):
+        by_id = {int(key): name for key, name in names.items()}
+        names = [by_id[class_id] for class_id in range(len(by_id))]
+    if not isinstance(names, list | tuple):
+        raise TypeError(f"class names must be a list or a dict, not {names!r}")
+    return tuple(map(str, names))
+
+
 class InputSpec(msgspec.Struct, frozen=True):
     """A network input is (pixel * scale - mean) / std. Triples are in the network's own channel order."""
 

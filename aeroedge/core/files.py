@@ -97,12 +97,19 @@ class _Versioned(msgspec.Struct):
 
 
 def read_versioned(path: Path, kind: type[T], version: int, error: type[AeroEdgeError], remedy: str) -> T:
-    """Read one of our JSON formats. The version is read first, since a newer file may differ anywhere else."""
     try:
         text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as cause:
+        raise error(f"Cannot read {path}: {cause}. {remedy}") from cause
+    return decode_versioned(text, path, kind, version, error, remedy)
+
+
+def decode_versioned(text: str, path: Path, kind: type[T], version: int, error: type[AeroEdgeError], remedy: str) -> T:
+    """One of our JSON formats. The version is read first, since a newer file may differ anywhere else."""
+    try:
         found = msgspec.json.decode(text, type=_Versioned).format_version
         if found == version:
             return msgspec.json.decode(text, type=kind)
-    except (OSError, UnicodeError, msgspec.DecodeError, InputError) as cause:
+    except (msgspec.DecodeError, InputError) as cause:
         raise error(f"Cannot read {path}: {cause}. {remedy}") from cause
     raise error(f"{path} has format version {found}; this aeroedge reads version {version}. Upgrade aeroedge.")

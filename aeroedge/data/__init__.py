@@ -1,1 +1,1 @@
-"""Generated scenes."""
+"""Labelled datasets, generated scenes, and corruptions of weather and light."""

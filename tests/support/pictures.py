@@ -24,7 +24,7 @@ def assert_same(found, expected):
 
 def assert_close(found, expected, share=0.9, iou=0.9):
     """For two runs of a network whose arithmetic differs, so that scores near the threshold may cross it."""
-    from aeroedge.benchmark.agreement import count_matched
+    from aeroedge.evaluation.agreement import count_matched
 
     assert len(expected) >= 5, "too few boxes to tell"
     assert count_matched(expected, found, iou) >= share * max(len(expected), len(found))

@@ -1,0 +1,125 @@
+"""YOLO text labels, with a data.yaml or with a plain list of class names."""
+
+import os
+import re
+from functools import partial
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+
+from aeroedge.core.contract import names_in_order
+from aeroedge.core.errors import InputError, require
+from aeroedge.data.dataset import Dataset, Sample, distinct_names
+from aeroedge.data.formats.labels import make_sample, number_rows, read_header, read_lines, read_text
+from aeroedge.data.formats.tree import Pairs, Splits, Tree
+from aeroedge.video.images import files_under, is_image
+
+YAML = (".yaml", ".yml")
+_NAME_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
+_NEEDED = "a class id, then centre x, centre y, width and height as fractions of the image"
+_OVERHANG = 0.5  # tools let a box hang over the edge; past this, the numbers are pixels
+
+
+def find_described(tree: Tree) -> Splits:
+    files = [path for path in tree.with_suffix(*YAML) if re.search(rb"(?m)^\W{0,3}names\s*:", path.read_bytes())]
+    if not (files and any(tree.is_image_name(path.stem) for path in tree.with_suffix(".txt"))):
+        return {}
+    files = [path for path in files if path.stem.lower() == "data"] or files
+    if len(files) > 1:
+        raise InputError(f"{files[0]} and {files[1]} both describe a dataset. Give one of those files as the data.")
+    return from_yaml(tree, files[0])
+
+
+def from_yaml(tree: Tree, path: Path) -> Splits:
+    yaml = require("yaml", "evaluate")
+    try:
+        described = yaml.load(read_text(path), yaml.BaseLoader)  # all text, so that a class may be called "no"
+        names = names_in_order(described["names"])
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    except (TypeError, KeyError, ValueError) as error:
+        raise InputError(f"{path} must have `names`: a list, or a name for each class id from 0 up.") from error
+    entries = {split: described.get(split) for split in ("train", "val", "test")}
+    entries["val"] = entries["val"] or described.get("valid")
+    splits: Splits = {
+        split: partial(_read_described, path, described.get("path") or "", entry, names)
+        for split, entry in entries.items()
+        if entry and entry not in ("null", "~")
+    }
+    return splits or _paired(tree, names)
+
+
+def find_plain(tree: Tree) -> Splits:
+    if not any(tree.is_image_name(path.stem) for path in tree.with_suffix(".txt")):
+        return {}
+    if lists := [path for path in tree.files if path.name.lower() in _NAME_LISTS]:
+        if other := next((path for path in lists if read_lines(path) != read_lines(lists[0])), None):
+            raise InputError(f"{lists[0]} and {other} list different classes. Number all labels by one list.")
+        return _paired(tree, tuple(read_lines(lists[0])))
+    raise InputError(
+        f"{tree.root} has text labels but no class names. Give the folder that holds data.yaml, "
+        "or add a classes.txt with a name on each line."
+    )
+
+
+def _paired(tree: Tree, names: tuple[str, ...]) -> Splits:
+    return tree.by_split(tree.pair(tree.with_suffix(".txt")), partial(_read, names=names))
+
+
+def _read_described(yaml_path: Path, base: str, entry: Any, names: tuple[str, ...]) -> Dataset:
+    images: list[Path] = []
+    for written in entry if isinstance(entry, list) else [entry]:
+        found = _locate(str(written), yaml_path, base)
+        if found.is_dir():
+            images += filter(is_image, files_under(found))
+        else:
+            images += [_locate(line, found, base) for line in read_lines(found)]
+    # Each label file is beside its image, or at the same place under labels/ in place of images/.
+    folders = {folder: _label_files(folder) for folder in {image.parent for image in images}}
+    return _read([(image, folders[image.parent].get(image.stem.casefold())) for image in images], names)
+
+
+def _locate(written: str, within: Path, base: str) -> Path:
+    """Paths are often those of the machine that made the dataset, so leading folders are dropped until one exists."""
+    parts = [part for part in PureWindowsPath(written).parts if part != ".." and not part.endswith("\\")]
+    here = [within.parent.joinpath(*parts[start:]) for start in range(len(parts))]
+    elsewhere = [Path(os.path.normpath(within.parent / prefix / written)) for prefix in (base, "")]
+    for path in (*here[:1], *elsewhere, *here[1:]):
+        if path.exists():
+            return path
+    raise InputError(f"{within} names {written}, which does not exist. Make it a path from {within.parent}.")
+
+
+def _label_files(image_folder: Path) -> dict[str, Path]:
+    folders = [image_folder]
+    if images := next((one for one in (image_folder, *image_folder.parents) if one.name.lower() == "images"), None):
+        beside = [one for one in images.parent.iterdir() if one.name.lower() == "labels"]
+        folders += [labels / image_folder.relative_to(images) for labels in beside]
+    return {path.stem.casefold(): path for folder in folders for path in folder.glob("*.[tT][xX][tT]")}
+
+
+def _read(pairs: Pairs, names: tuple[str, ...]) -> Dataset:
+    dataset = Dataset("YOLO", names, [_sample(*pair, len(names)) for pair in pairs])
+    return dataset.with_classes(distinct_names(names))
+
+
+def _sample(image: Path, labels: Path | None, class_count: int) -> Sample:
+    rows: dict[tuple[float, ...], None] = {}  # a line that is repeated counts once
+    for place, (class_id, *values) in number_rows(labels, _NEEDED):
+        if len(values) == 4 and min(values[2:]) >= 0:
+            x, y, width, height = values
+            corners = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+        elif len(values) >= 6 and len(values) % 2 == 0:  # an outline, or the corners of a turned box
+            corners = min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
+        else:
+            raise InputError(f"{place} has {len(values) + 1} numbers or a negative size. It must be {_NEEDED}.")
+        if not -_OVERHANG <= min(values) <= max(values) <= 1 + _OVERHANG:
+            raise InputError(f"{place} has {max(values, key=abs):g}, which is no fraction. It must be {_NEEDED}.")
+        if class_id not in range(class_count):
+            raise InputError(
+                f"{place} has class {class_id:g}, and the names cover 0 to {class_count - 1}. Mend either."
+            )
+        rows[(class_id, *corners)] = None
+    header, table = read_header(image), np.array(list(rows)).reshape(-1, 5)
+    return make_sample(header, table[:, 1:] * (header.size_hw[::-1] * 2), table[:, 0])

@@ -1,0 +1,1 @@
+"""Scoring any callable from frame to Detections against labels."""

@@ -1,0 +1,93 @@
+"""A network with all that is needed to use it, and its file: safetensors, described by JSON in the header."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from shlex import quote
+from typing import Any
+
+import msgspec
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from aeroedge.core.contract import Contract, Head, InputSpec, grid_cells
+from aeroedge.core.errors import InputError, ModelError, first_line
+from aeroedge.core.files import decode_versioned, whole_file
+from aeroedge.models.catalog import SIDE_MULTIPLE, Architecture
+from aeroedge.models.network import Network
+
+FORMAT_VERSION = 1
+_KEY = "aeroedge"
+
+
+class Description(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    architecture: Architecture
+    class_names: tuple[str, ...]
+    input: InputSpec
+    training: dict[str, Any] = {}  # for people: the settings, and what was measured
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    description: Description
+    network: Network
+
+    @property
+    def contract(self) -> Contract:
+        spec, strides = self.description.input, self.network.strides
+        cell_count = grid_cells(spec.size_hw, strides).shape[1]
+        return Contract(spec, Head(self.description.class_names, cell_count, strides, self.network.needs_nms))
+
+    def at_size(self, size_hw: tuple[int, int] | None) -> "Checkpoint":
+        if size_hw is None:
+            return self
+        if size_hw != (fitting := fitting_size_hw(size_hw)):
+            raise InputError(
+                f"The size is {size_hw[1]}x{size_hw[0]}, and this model needs multiples of {SIDE_MULTIPLE}. "
+                f"Use --size {fitting[1]}x{fitting[0]}"
+            )
+        spec = msgspec.structs.replace(self.description.input, size_hw=size_hw)
+        return Checkpoint(msgspec.structs.replace(self.description, input=spec), self.network)
+
+    def save(self, path: Path) -> None:
+        """Convolution weights are stored as FP16, which halves the file; batch norms and biases stay FP32."""
+        tensors = {name: x.half() if x.ndim == 4 else x for name, x in self.network.state_dict().items()}
+        write_tensors(path, tensors, _KEY, self.description)
+
+    @staticmethod
+    def load(path: Path) -> "Checkpoint":
+        tensors, header = read_tensors(path)
+        if _KEY not in header:
+            raise ModelError(
+                f"{path} holds weights, and the architecture is needed too. Give a checkpoint from aeroedge train; "
+                f"or, to build an engine, pass module:factory as MODEL, with --weights {quote(str(path))}"
+            )
+        remedy = "Copy it again."
+        description = decode_versioned(header[_KEY], path, Description, FORMAT_VERSION, ModelError, remedy)
+        network = description.architecture.network(len(description.class_names))
+        try:
+            network.load_state_dict(tensors)
+        except RuntimeError as error:
+            raise ModelError(f"The tensors in {path} are not {description.architecture.name}'s. {remedy}") from error
+        return Checkpoint(description, network.eval())
+
+
+def fitting_size_hw(size_hw: tuple[int, int]) -> tuple[int, int]:
+    height, width = (-(-side // SIDE_MULTIPLE) * SIDE_MULTIPLE for side in size_hw)
+    return height, width
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], key: str, description: object) -> None:
+    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with whole_file(path) as draft:
+        draft.write_bytes(safetensors.torch.save(on_host, {key: msgspec.json.encode(description).decode()}))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return {name: file.get_tensor(name).clone() for name in file.offset_keys()}, file.metadata() or {}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise ModelError(f"Cannot read {path}: {first_line(error)}. Give a whole .safetensors file.") from error

@@ -1,0 +1,47 @@
+"""A checkpoint run by PyTorch, between the runtime's own preprocessing and decoding."""
+
+import copy
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from aeroedge.core.contract import DISTANCES, LOGITS
+from aeroedge.core.detections import Detections
+from aeroedge.core.errors import DeviceError, InputError
+from aeroedge.core.frame import as_frame
+from aeroedge.models.checkpoint import Checkpoint
+from aeroedge.runtime.backends.base import HostNetwork
+from aeroedge.runtime.cpu import CpuPipeline
+from aeroedge.runtime.decode import DecodeOptions
+from aeroedge.runtime.machine import has_nvidia_gpu
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    if name not in ("auto", "cpu", "cuda"):
+        raise InputError(f"The device is {name!r}. It must be auto, cpu or cuda; CUDA_VISIBLE_DEVICES picks the GPU.")
+    if name == "cpu" or (name == "auto" and not (torch.cuda.is_available() or has_nvidia_gpu())):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise DeviceError(
+            f"PyTorch {torch.__version__} finds no GPU that it can use. Install a CUDA build, or pass --device cpu."
+        )
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def host_network(checkpoint: Checkpoint, device: torch.device) -> HostNetwork:
+    network = copy.deepcopy(checkpoint.network).for_inference().to(device)
+
+    @torch.inference_mode()
+    def run(images: np.ndarray) -> list[np.ndarray]:
+        output = network(torch.from_numpy(images).to(device, memory_format=torch.channels_last))
+        return [output[name].contiguous().cpu().numpy() for name in (LOGITS, DISTANCES)]
+
+    return run
+
+
+def checkpoint_detector(
+    checkpoint: Checkpoint, options: DecodeOptions, device: torch.device
+) -> Callable[[np.ndarray], Detections]:
+    pipeline = CpuPipeline(host_network(checkpoint, device), checkpoint.contract, options)
+    return lambda image: pipeline.submit(as_frame(image))()

@@ -1,0 +1,1 @@
+"""Training the shipped architectures. Only `settings` loads without torch."""

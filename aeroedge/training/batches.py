@@ -1,0 +1,96 @@
+"""The run's endless stream of batches. A batch depends only on the seed and its place, so a run can resume anywhere."""
+
+import itertools
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import torch
+
+from aeroedge.data.dataset import Sample
+from aeroedge.models.catalog import SIDE_MULTIPLE
+from aeroedge.training.assignment import Targets, make_targets
+from aeroedge.training.augment import augment
+from aeroedge.training.settings import Settings
+
+
+class Batch(NamedTuple):
+    images: torch.Tensor  # (batch, height, width, 3) uint8 RGB
+    targets: Targets
+
+    def pinned(self) -> "Batch":
+        return Batch(self.images.pin_memory(), Targets(*(part.pin_memory() for part in self.targets)))
+
+    def to(self, device: torch.device) -> "Batch":
+        images, *targets = (part.to(device, non_blocking=True) for part in (self.images, *self.targets))
+        return Batch(images, Targets(*targets))
+
+
+class Phase(NamedTuple):
+    until: float  # the share of the run at which it ends
+    canvas_hw: tuple[int, int]
+    batch: int  # for each process
+    settings: Settings
+
+
+def phases_of(settings: Settings, processes: int) -> list[Phase]:
+    """The main phase, then a finish on plain, whole frames: pooling and attention behave differently on anything else.
+
+    After crops, the finish takes no more pixels a step than they did: fewer frames, or as much of one as fits.
+    """
+    (height, width), batch = settings.size_hw, settings.batch // processes
+    crop_hw = (min(height, settings.crop or height), min(width, settings.crop or width))
+    frames_that_fit = batch * crop_hw[0] * crop_hw[1] / (height * width)
+    shrink = min(1, frames_that_fit) ** 0.5
+    height, width = (max(2, int(side * shrink / SIDE_MULTIPLE)) * SIDE_MULTIPLE for side in (height, width))
+    plain = msgspec.structs.replace(settings, mosaic=0.0, mixup=0.0, zoom=settings.zoom**0.5)
+    return [
+        Phase(1 - settings.finish, crop_hw, batch, settings),
+        Phase(1, (height, width), max(1, int(frames_that_fit)), plain),
+    ]
+
+
+@dataclass(frozen=True)
+class Batches:
+    samples: Sequence[Sample]
+    phase: Phase
+    strides: tuple[int, ...]
+    pad_color: tuple[int, int, int]
+
+    def at(self, start: int) -> Batch:
+        """The batch that begins `start` images into the run. Each epoch goes through all images in a new order."""
+        _, canvas_hw, batch, settings = self.phase
+        count = len(self.samples)
+        places = (divmod(position, count) for position in range(start, start + batch))
+        samples = [self.samples[_order(settings.seed, epoch, count)[place]] for epoch, place in places]
+        rng = np.random.default_rng([settings.seed, 1, start])
+        images, labels = augment(samples, canvas_hw, settings, self.pad_color, rng)
+        return Batch(
+            torch.from_numpy(images), make_targets(labels, canvas_hw, self.strides, settings.small_target_aware)
+        )
+
+    def stream(self, start: int, step: int, threads: int, device: torch.device) -> Generator[Batch, None, None]:
+        """Threads are enough to work ahead, since OpenCV lets go of the interpreter."""
+
+        def prepare(position: int) -> Batch:
+            if device.type != "cuda":
+                return self.at(position)
+            with torch.cuda.device(device):  # a new thread starts on GPU 0
+                return self.at(position).pinned()
+
+        positions = itertools.count(start, step)
+        with ThreadPoolExecutor(threads) as pool:
+            ahead = deque(pool.submit(prepare, next(positions)) for _ in range(threads))
+            for position in positions:
+                ahead.append(pool.submit(prepare, position))
+                yield ahead.popleft().result().to(device)
+
+
+@lru_cache(maxsize=4)
+def _order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, 0, epoch]).permutation(count)

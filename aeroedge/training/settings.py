@@ -1,0 +1,73 @@
+"""What can be set about a run, and each paper's recipe."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from aeroedge.core.contract import MAX_INPUT_SIDE
+from aeroedge.core.errors import InputError
+
+Count = Annotated[int, Meta(ge=1)]
+Side = Annotated[int, Meta(ge=64, le=MAX_INPUT_SIDE)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+PAPERS_EPOCHS = 300
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """docs/training.md explains each. Those with no default here come from the recipe."""
+
+    epochs: Count | None = None  # None runs for the whole of `minutes`
+    minutes: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    size_hw: tuple[Side, Side] = (640, 640)
+    crop: Side | None = None
+    batch: Annotated[int, Meta(ge=1, le=4096)]
+    seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
+    without: tuple[str, ...] = ()
+    generated: Annotated[int, Meta(ge=0, le=100_000)] = 0
+    validations: Annotated[int, Meta(ge=1, le=1000)] = 10
+    precision: Precision = "auto"
+
+    optimizer: Literal["musgd", "adamw"]
+    learning_rate: Annotated[float, Meta(gt=0, le=10)]
+    weight_decay: Share
+    box_loss: Literal["ciou", "shape-iou"]
+    small_target_aware: bool
+    ema: bool = True
+
+    mosaic: Share = 1.0
+    mixup: Share
+    color_jitter: Share = 0.4
+    zoom: Annotated[float, Meta(ge=1, le=4)] = 1.6
+    flip: Share = 0.5
+    finish: Share = 0.1  # of the run, on whole frames with no mosaic or mixup
+
+
+_AERO_YOLO26 = {
+    **{"batch": 8, "optimizer": "musgd", "learning_rate": 0.01, "weight_decay": 5e-4},
+    **{"box_loss": "ciou", "small_target_aware": True, "mixup": 0.0},
+}
+_AEROLIGHT = {
+    **{"batch": 16, "optimizer": "adamw", "learning_rate": 1e-3, "weight_decay": 0.05},
+    **{"box_loss": "shape-iou", "small_target_aware": False, "mixup": 0.1},
+}
+
+
+def settings_for(architecture: str, given: dict[str, Any]) -> Settings:
+    """The architecture's recipe, changed by `given`, whose values may be text."""
+    if unknown := given.keys() - set(Settings.__struct_fields__):
+        raise InputError(f"There is no setting {min(unknown)!r}. There are: {', '.join(Settings.__struct_fields__)}.")
+    recipe = dict(_AEROLIGHT if architecture == "aerolight" else _AERO_YOLO26)
+    if "minutes" not in given:
+        recipe["epochs"] = PAPERS_EPOCHS
+    if (optimizer := given.get("optimizer")) in ("adamw", "musgd"):  # one's rates would not suit the other
+        donor = _AEROLIGHT if optimizer == "adamw" else _AERO_YOLO26
+        recipe |= {name: donor[name] for name in ("learning_rate", "weight_decay")}
+    try:
+        settings = msgspec.convert(recipe | given, Settings, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"A training setting is not valid: {error}. docs/training.md lists them.") from error
+    if not (settings.epochs or settings.minutes):
+        raise InputError("The run has no end. Give it epochs or minutes.")
+    return settings
