@@ -1,11 +1,11 @@
-"""Small-object detectors on drones. docs/runtime.md covers Detector; docs/engines.md the functions that build."""
+"""Small-object detectors on drones. README.md says which page of docs/ covers each function."""
 
 import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
 from aeroedge.core.detections import Detections
-from aeroedge.core.errors import AeroEdgeError, DeviceError, EngineError, InputError, ModelError
+from aeroedge.core.errors import AeroEdgeError, DeviceError, EngineError, InputError, ModelError, require
 from aeroedge.core.frame import Frame
 from aeroedge.core.manifest import inspect_engine
 from aeroedge.core.version import VERSION as __version__
@@ -19,6 +19,12 @@ if TYPE_CHECKING:
     from aeroedge.compiler.calibration import calibrate
     from aeroedge.compiler.export import export
     from aeroedge.compiler.options import ModelOptions
+    from aeroedge.data.folder import read_dataset
+    from aeroedge.models.catalog import list_models
+    from aeroedge.training.train import train
+    from aeroedge.workflows.demo import demo
+    from aeroedge.workflows.evaluate import evaluate
+    from aeroedge.workflows.submission import write_submission
 
 __all__ = [
     "AeroEdgeError",
@@ -34,20 +40,40 @@ __all__ = [
     "annotate",
     "build_engine",
     "calibrate",
+    "demo",
     "detect",
+    "evaluate",
     "export",
     "inspect_engine",
+    "list_models",
     "open_source",
+    "read_dataset",
+    "train",
+    "write_submission",
 ]
 
 # ONNX Runtime's official wheels report to Microsoft unless this is set before they load. Nothing above loads them.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-# The compiler loads on first use, so that a program on board never pays for it.
-_COMPILER = {"build_engine": "build", "calibrate": "calibration", "export": "export", "ModelOptions": "options"}
+# These load on first use, so that a program on board never pays for them.
+_LAZY = {
+    "ModelOptions": "compiler.options",
+    "build_engine": "compiler.build",
+    "calibrate": "compiler.calibration",
+    "demo": "workflows.demo",
+    "evaluate": "workflows.evaluate",
+    "export": "compiler.export",
+    "list_models": "models.catalog",
+    "read_dataset": "data.folder",
+    "train": "training.train",
+    "write_submission": "workflows.submission",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _COMPILER:
+    if name not in _LAZY:
         raise AttributeError(f"module 'aeroedge' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"aeroedge.compiler.{_COMPILER[name]}"), name)
+    if name == "train":
+        for module in ("torch", "safetensors", "matplotlib", "filelock", "cv2"):
+            require(module, "train,opencv" if module == "cv2" else "train")
+    return getattr(importlib.import_module(f"aeroedge.{_LAZY[name]}"), name)

@@ -12,7 +12,7 @@ import pytest
 import aeroedge
 from aeroedge.runtime import machine
 from aeroedge.runtime.backends.tensorrt_library import load_library
-from tests.support import models, pictures
+from tests.support import datasets, models, pictures
 from tests.support.native import ROOT
 
 SHARED = ROOT.parent / "shared" / "data"
@@ -68,6 +68,11 @@ def frames_folder(tmp_path_factory):
     for seed in range(12):
         cv2.imwrite(str(folder / f"frame{seed}.png"), pictures.scene(seed))
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_set(tmp_path_factory):
+    return datasets.write_tiny_set(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="session")

@@ -1,33 +1,28 @@
-"""The commands."""
+"""The list of commands, and how errors reach the user."""
 
 import signal
 import sys
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import aeroedge
-from aeroedge.cli.model_options import with_model_options
-from aeroedge.cli.output import err, out, print_manifest, progress_bars
-from aeroedge.compiler.defaults import DEFAULT_MAX_FRAMES, DEFAULT_WORKSPACE_MB
-from aeroedge.core.files import to_json
-from aeroedge.runtime.backends.select import CPU_BACKENDS
-from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS
+from aeroedge.cli import engines, evaluate, training
+from aeroedge.cli.output import err, out
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
-_BACKENDS = "tensorrt, onnxruntime, onnxruntime-cuda, torch or torch-cuda"
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, module:factory, or an engine folder.")]
-Engine = Annotated[Path, typer.Argument(metavar="ENGINE", help="An engine folder.")]
-Weights = Annotated[Path | None, typer.Option(help="For a PyTorch module: safetensors, or a saved state dict.")]
-MaxFrames = Annotated[int, typer.Option(help="Calibrate on at most this many frames, spread evenly.")]
-OutputFile = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
-
-
-def _choice(text: str | None) -> Any:
-    """A name from a fixed set. The Python API checks it, and lists the set if it is wrong."""
-    return text and text.lower()
+for command in (
+    training.demo,
+    training.models,
+    training.train,
+    engines.export,
+    engines.calibrate,
+    engines.build_engine,
+    engines.detect,
+    evaluate.evaluate,
+    engines.inspect,
+):
+    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -41,128 +36,6 @@ def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Small-object detectors on drones: build an engine, then detect with it."""
-
-
-@app.command()
-@with_model_options
-def export(model: Model, output: OutputFile, options: Any, weights: Weights = None) -> None:
-    """Write a model as plain YOLO-style ONNX. A PyTorch module is checked against its export."""
-    with progress_bars() as progress:
-        contract = aeroedge.export(model, output, weights=weights, options=options, progress=progress)
-    head = contract.head
-    out.print(
-        f"Wrote {output}: {list(contract.input.shape)} in, {[1, 4 + len(head.class_names), head.cell_count]} out."
-    )
-
-
-@app.command()
-@with_model_options
-def calibrate(
-    model: Model,
-    data: Annotated[Path, typer.Option(help="A folder of images, or a video.")],
-    output: OutputFile,
-    options: Any,
-    weights: Weights = None,
-    max_frames: MaxFrames = DEFAULT_MAX_FRAMES,
-) -> None:
-    """Measure INT8 ranges and save them as a table: JSON, or TensorRT's format if the name ends in .cache."""
-    with progress_bars() as progress:
-        table = aeroedge.calibrate(
-            model, data, output, weights=weights, options=options, max_frames=max_frames, progress=progress
-        )
-    out.print(f"Wrote {output}: ranges for {len(table.ranges)} tensors, from {table.frames} frames.")
-
-
-@app.command()
-@with_model_options
-def build_engine(
-    model: Model,
-    options: Any,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="The engine folder (engines/NAME).")] = None,
-    precision: Annotated[str, typer.Option(help="fp32, fp16 or int8; auto is fp16 on a GPU, fp32 on a CPU.")] = "auto",
-    calibration: Annotated[Path | None, typer.Option(help="A folder of images, a video, or a table.")] = None,
-    backend: Annotated[str, typer.Option(help=f"{_BACKENDS}; auto is tensorrt where there is a GPU.")] = "auto",
-    weights: Weights = None,
-    max_frames: MaxFrames = DEFAULT_MAX_FRAMES,
-    workspace_mb: Annotated[int, typer.Option(help="The most scratch memory for TensorRT.")] = DEFAULT_WORKSPACE_MB,
-    timing_cache: Annotated[Path | None, typer.Option(help="TensorRT's timings (under ~/.cache/aeroedge).")] = None,
-) -> None:
-    """Build an engine folder for this machine."""
-    with progress_bars() as progress:
-        folder = aeroedge.build_engine(
-            model,
-            output,
-            precision=_choice(precision),
-            backend=_choice(backend),
-            calibration=calibration,
-            weights=weights,
-            options=options,
-            max_frames=max_frames,
-            workspace_mb=workspace_mb,
-            timing_cache=timing_cache,
-            progress=progress,
-        )
-    manifest = folder.manifest
-    print_manifest(manifest)
-    out.print(f"Built {folder.path} in {manifest.build_s:.1f} s.")
-    if manifest.cpu_fallback:
-        out.print("No NVIDIA GPU was found, so this engine is for ONNX Runtime on the CPU.")
-        out.print(f"For TensorRT, copy the folder to a machine with a GPU and run: aeroedge build-engine {folder.path}")
-    if manifest.backend in CPU_BACKENDS and manifest.precision != "fp32":
-        out.print(f"On a CPU, {manifest.precision} shows what that precision detects; fp32 is faster there.")
-
-
-@app.command()
-def detect(
-    engine: Engine,
-    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="An image, a folder of images, or a video file.")],
-    jsonl: Annotated[Path | None, typer.Option(help="Write a line of JSON for each frame.")] = None,
-    video: Annotated[Path | None, typer.Option(help="Write an annotated video (.mp4, .mov or .mkv).")] = None,
-    images: Annotated[Path | None, typer.Option(help="Write annotated images into this folder.")] = None,
-    confidence: Annotated[float, typer.Option(help="Keep detections above this score.")] = DEFAULT_CONFIDENCE,
-    iou: Annotated[float, typer.Option(help="NMS drops boxes that overlap by more than this.")] = DEFAULT_IOU,
-    max_detections: Annotated[
-        int, typer.Option(help="Past this, a frame is marked truncated.")
-    ] = DEFAULT_MAX_DETECTIONS,
-    backend: Annotated[str | None, typer.Option(help=f"{_BACKENDS} (the engine's own).")] = None,
-) -> None:
-    """Find objects in images or video."""
-    with progress_bars() as progress:
-        summary = aeroedge.detect(
-            engine,
-            source,
-            jsonl=jsonl,
-            video=video,
-            images=images,
-            confidence=confidence,
-            iou=iou,
-            max_detections=max_detections,
-            backend=_choice(backend),
-            progress=progress,
-        )
-    counts = ", ".join(f"{count} {name}" for name, count in summary.by_class.most_common()) or "nothing"
-    rate = summary.frames / summary.elapsed_s
-    out.print(
-        f"{summary.frames} frame(s) with {summary.backend}, {rate:.1f} a second from file to file. Found {counts}."
-    )
-    if summary.truncated_frames:
-        out.print(
-            f"{summary.truncated_frames} frame(s) were cut at {max_detections} detections. Raise --max-detections."
-        )
-    written = [str(path) for path in (jsonl, video, images) if path]
-    out.print(f"Wrote {', '.join(written)}." if written else "To keep the results, add --jsonl, --video or --images.")
-
-
-@app.command()
-def inspect(
-    engine: Engine, as_json: Annotated[bool, typer.Option("--json", help="Print the whole manifest.")] = False
-) -> None:
-    """Show what an engine folder holds, and check its files against their hashes."""
-    manifest = aeroedge.inspect_engine(engine)
-    if as_json:
-        out.print(to_json(manifest).decode(), end="")
-    else:
-        print_manifest(manifest)
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import re
 from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from aeroedge.cli.options import numbers, size_hw_of
 from aeroedge.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def _option(help_text: str, metavar: str, *names: str) -> Any:
 
 
 def _parse(
-    size: Annotated[str | None, _option("Input size of a module or a dynamic ONNX: 640 or 640x384.", "WxH")] = None,
+    size: Annotated[str | None, _option("Input size, unless the ONNX fixes it: 640 or 640x384.", "WxH")] = None,
     class_names: Annotated[str | None, _option("car,bus,... or a text file with a name a line.", "NAMES")] = None,
     channel_order: Annotated[str | None, _option("The order that the network takes (rgb).", "rgb|bgr")] = None,
     scale: Annotated[str | None, _option("Pixels are multiplied by this first (1/255).", "X")] = None,
@@ -36,17 +36,17 @@ def _parse(
     from aeroedge.compiler.options import ModelOptions
 
     fields = {
-        "size_hw": size and _numbers("--size", size, 2, int)[::-1],
+        "size_hw": size_hw_of(size),
         "class_names": class_names and _names(class_names),
         "channel_order": channel_order and channel_order.lower(),
-        "scale": scale and _numbers("--scale", scale, 1, _real)[0],
-        "mean": mean and _numbers("--mean", mean, 3, _real),
-        "std": std and _numbers("--std", std, 3, _real),
-        "pad_color": pad_color and _numbers("--pad-color", pad_color, 3, int),
+        "scale": scale and numbers("--scale", scale, 1, _real)[0],
+        "mean": mean and numbers("--mean", mean, 3, _real),
+        "std": std and numbers("--std", std, 3, _real),
+        "pad_color": pad_color and numbers("--pad-color", pad_color, 3, int),
         "layout": layout and layout.lower(),
         "needs_nms": nms,
     }
-    return ModelOptions(**fields)  # type: ignore[arg-type]  # the compiler checks each value
+    return ModelOptions(**fields)  # the compiler checks each value
 
 
 def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -67,18 +67,6 @@ def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def _real(text: str) -> float:
     return float(Fraction(text))
-
-
-def _numbers(flag: str, text: str, count: int, convert: Callable[[str], Any]) -> tuple[Any, ...]:
-    """`count` numbers; one alone stands for them all."""
-    try:
-        values = tuple(map(convert, re.split(r"\s*[,xX]\s*|\s+", text.strip("()[] "))))
-    except (ValueError, ZeroDivisionError):
-        values = ()
-    if len(values) not in (1, count):
-        needed = "one number" if count == 1 else f"one number or {count}"
-        raise InputError(f"{flag} is {text!r}, and takes {needed}. See --help for an example.")
-    return values * (count // len(values))
 
 
 def _names(text: str) -> tuple[str, ...]:

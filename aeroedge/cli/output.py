@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from rich import box
 from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
+from aeroedge.core.files import to_json
 from aeroedge.core.manifest import Manifest
 from aeroedge.core.progress import Progress
 from aeroedge.runtime.backends.tensorrt_library import TITLES
@@ -20,8 +22,9 @@ err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr
 def progress_bars() -> Iterator[Progress]:
     """A bar for each step in a terminal; in a log, a line as each step starts."""
     columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn()
+    clocks = bars.TimeElapsedColumn(), bars.TimeRemainingColumn()
     tasks: dict[str, bars.TaskID] = {}
-    with bars.Progress(*columns, bars.TimeElapsedColumn(), console=err, disable=not err.is_terminal) as display:
+    with bars.Progress(*columns, *clocks, console=err, disable=not err.is_terminal) as display:
 
         def report(step: str, done: int, total: int | None) -> None:
             if step not in tasks:
@@ -31,6 +34,20 @@ def progress_bars() -> Iterator[Progress]:
             display.update(tasks[step], completed=done, total=total)
 
         yield report
+
+
+def print_json(value: object) -> None:
+    out.print(to_json(value).decode(), end="")
+
+
+def print_table(rows: list[list[str]], text_columns: int = 1) -> None:
+    """The first row holds the headings. Columns after `text_columns` hold numbers."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for position, heading in enumerate(rows[0]):
+        table.add_column(heading, justify="left" if position < text_columns else "right", overflow="fold")
+    for row in rows[1:]:
+        table.add_row(*row)
+    out.print(table, soft_wrap=False)
 
 
 def print_manifest(manifest: Manifest) -> None:

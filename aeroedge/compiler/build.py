@@ -58,7 +58,7 @@ def build_engine(
     timing_cache: str | Path | None = None,
     progress: Progress = silent,
 ) -> EngineFolder:
-    """Build `model` (an ONNX file, module:factory or an engine folder) for this machine.
+    """Build `model` (starter, a checkpoint, an ONNX file, module:factory or an engine folder) for this machine.
 
     `output` defaults to engines/NAME; an engine folder is rebuilt in place. `calibration` is an image folder, a video
     or a table. If anything fails, a folder already at `output` is left as it was.

@@ -14,15 +14,20 @@ INT8_MAX = 127
 
 
 def int8_convolutions(graph: Graph) -> list[Node]:
-    """Every learned convolution but the head's and the stem's.
+    """Every learned convolution but the head's, the stem's and those of channel gates.
 
     The head is each last layer and whatever feeds it alone: rounding there moves scores and boxes directly.
     The stem is the first two convolutions, which see the finest detail and have too few channels to gain much.
+    A gate reads one pooled value a channel: it costs nothing, and its error would scale a whole map.
     """
     last = graphs.last_layers(graph)
     fed = Counter(key for layer in last for key in graphs.reach([layer], graphs.producers))
     convolutions = [node for node in graph.nodes if node.op == "Conv" and graphs.is_learned(node)]
-    return [node for node in convolutions[2:] if fed[id(node)] >= min(2, len(last))]
+    return [node for node in convolutions[2:] if fed[id(node)] >= min(2, len(last)) and not _is_gate(node)]
+
+
+def _is_gate(convolution: Node) -> bool:
+    return sum(side != 1 for side in convolution.inputs[0].shape or (0, 0)) <= 1
 
 
 def to_int8(model: onnx.ModelProto, ranges: Mapping[str, float], layers: Collection[str]) -> onnx.ModelProto:

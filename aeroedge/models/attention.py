@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from aeroedge.models.blocks import Chain, Conv, Residual, c3k
+from aeroedge.models.blocks import Chain, Conv, Residual, c3k, channel_means
 
 HEAD_WIDTH = 32
 
@@ -63,4 +63,4 @@ class DFF(nn.Module):
 
     def forward(self, joined: Tensor) -> Tensor:
         x = self.merge(joined)
-        return x * self.channel_gate(x.mean((2, 3), keepdim=True)) * self.spatial_gate(x)
+        return x * self.channel_gate(channel_means(x)) * self.spatial_gate(x)

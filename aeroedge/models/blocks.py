@@ -15,7 +15,7 @@ class Conv(nn.Module):
     ) -> None:
         super().__init__()
         self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
-        self.norm: nn.Module = nn.BatchNorm2d(outputs, eps=1e-3, momentum=0.05)
+        self.norm: nn.Module = nn.BatchNorm2d(outputs, eps=1e-3)
         self.activate = activate
 
     def forward(self, x: Tensor) -> Tensor:
@@ -42,6 +42,13 @@ class GhostConv(nn.Module):
         return torch.cat([intrinsic, self.cheap(intrinsic)], 1)
 
 
+def channel_means(x: Tensor) -> Tensor:
+    """(batch, channels, 1, 1)."""
+    if x.requires_grad:  # this way round the gradient stays channels last; in any other layout it slows all it reaches
+        return x.permute(0, 2, 3, 1).mean((1, 2))[..., None, None]
+    return x.mean((2, 3), keepdim=True)
+
+
 class EECA(nn.Module):
     """Equation 1: each channel is gated by the means of itself and its six neighbours."""
 
@@ -50,7 +57,7 @@ class EECA(nn.Module):
         self.across_channels = nn.Conv2d(1, 1, (7, 1), padding=(3, 0), bias=False)  # 1-D, in the form all runtimes have
 
     def forward(self, x: Tensor) -> Tensor:
-        means = x.mean((2, 3), keepdim=True).transpose(1, 2)  # (batch, 1, channels, 1)
+        means = channel_means(x).transpose(1, 2)  # (batch, 1, channels, 1)
         return x * self.across_channels(means).transpose(1, 2).sigmoid()
 
 

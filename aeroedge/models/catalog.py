@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 STARTER, STARTER_FILE = "starter", Path(__file__).with_name("starter.safetensors")
 SIDE_MULTIPLE = 32
-_PAPERS_CLASS_COUNT = 10
+PAPERS_SIZE_HW, _PAPERS_CLASS_COUNT = (640, 640), 10
 
 
 class Entry(NamedTuple):
@@ -58,7 +58,7 @@ class Architecture(msgspec.Struct, frozen=True):
 
 def checkpoint_path(model: str | Path) -> Path | None:
     """The file, if `model` is the starter or looks like a checkpoint."""
-    if model == STARTER and not Path(model).is_file():
+    if model == STARTER and not Path(model).exists():
         return STARTER_FILE
     return Path(model) if Path(model).suffix.lower() == ".safetensors" else None
 

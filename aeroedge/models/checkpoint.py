@@ -9,12 +9,13 @@ from typing import Any
 import msgspec
 import safetensors
 import safetensors.torch
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from aeroedge.core.contract import Contract, Head, InputSpec, grid_cells
 from aeroedge.core.errors import InputError, ModelError, first_line
 from aeroedge.core.files import decode_versioned, whole_file
-from aeroedge.models.catalog import SIDE_MULTIPLE, Architecture
+from aeroedge.models.catalog import CATALOG, PAPERS_SIZE_HW, SIDE_MULTIPLE, Architecture
 from aeroedge.models.network import Network
 
 FORMAT_VERSION = 1
@@ -55,6 +56,17 @@ class Checkpoint:
         """Convolution weights are stored as FP16, which halves the file; batch norms and biases stay FP32."""
         tensors = {name: x.half() if x.ndim == 4 else x for name, x in self.network.state_dict().items()}
         write_tensors(path, tensors, _KEY, self.description)
+
+    @staticmethod
+    def untrained(name: str, class_names: tuple[str, ...]) -> "Checkpoint":
+        """For timing. Its batch norms get biases: with none, values dwindle until FP16 loses them."""
+        architecture = Architecture(name)
+        network = architecture.network(len(class_names))
+        for layer in network.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.bias.data = torch.linspace(-0.5, 1.5, layer.num_features)
+        spec = InputSpec(PAPERS_SIZE_HW, pad_color=CATALOG[name].pad_color)
+        return Checkpoint(Description(architecture=architecture, class_names=class_names, input=spec), network.eval())
 
     @staticmethod
     def load(path: Path) -> "Checkpoint":

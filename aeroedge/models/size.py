@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from aeroedge.models.catalog import PAPERS_SIZE_HW
 from aeroedge.models.network import Network
 
 _NORM_MULTIPLY_ADDS = 4  # for each value
@@ -13,7 +14,7 @@ def count_parameters(network: nn.Module) -> int:
     return sum(parameter.numel() for parameter in network.parameters())
 
 
-def count_gflops(network: Network, size_hw: tuple[int, int] = (640, 640)) -> float:
+def count_gflops(network: Network, size_hw: tuple[int, int] = PAPERS_SIZE_HW) -> float:
     """Convolutions and unfolded batch norms, the teacher's too, at two FLOPs to a multiply-add.
 
     Attention's own products are left out: that is what gives YOLOv12n the 6.5 GFLOPs that the AeroLight paper states.

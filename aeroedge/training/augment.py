@@ -18,7 +18,7 @@ from aeroedge.training.settings import Settings
 
 IGNORED = -1  # the class id of a region whose cells teach nothing
 _LEAST_VISIBLE, _LEAST_SIDE = 0.35, 1.5  # a box cut to less than this share, or these pixels, is ignored
-_AIMED_SHARE = 0.6  # of windows that are placed over an object, since most of a survey image is empty
+_AIMED_SHARE = 0.8  # of windows that are placed over an object, since most of a survey image is empty
 _GREY, _QUARTER_TURN = np.full((3, 3), 1 / 3), np.cross(np.eye(3), np.ones(3)) / np.sqrt(3)
 
 

@@ -7,6 +7,7 @@ from msgspec import Meta
 
 from aeroedge.core.contract import MAX_INPUT_SIDE
 from aeroedge.core.errors import InputError
+from aeroedge.models.catalog import PAPERS_SIZE_HW
 
 Count = Annotated[int, Meta(ge=1)]
 Side = Annotated[int, Meta(ge=64, le=MAX_INPUT_SIDE)]
@@ -20,7 +21,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     epochs: Count | None = None  # None runs for the whole of `minutes`
     minutes: Annotated[float, Meta(gt=0, le=1e6)] | None = None
-    size_hw: tuple[Side, Side] = (640, 640)
+    size_hw: tuple[Side, Side] = PAPERS_SIZE_HW
     crop: Side | None = None
     batch: Annotated[int, Meta(ge=1, le=4096)]
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0

@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,18 +46,19 @@ def train(
     output: str | Path | None = None,
     *,
     val: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
     device: str = "auto",
     progress: Progress = silent,
     on_note: Callable[[str], None] = lambda _: None,
     on_point: Callable[[Point], None] = lambda _: None,
-    **settings: Any,
 ) -> TrainingRun:
     """Train an architecture from scratch, or fine-tune a checkpoint. The same call again resumes where it stopped.
 
-    `output` defaults to runs/NAME. `settings` are the fields of training.settings.Settings; None leaves one as it is.
+    `output` defaults to runs/NAME. `settings` change the recipe, as in {"epochs": 50}; docs/training.md lists them.
     """
     start = _starting_point(model)
-    chosen = _choose_settings(str(model), start, {name: value for name, value in settings.items() if value is not None})
+    given = {name: value for name, value in (settings or {}).items() if value is not None}
+    chosen = _choose_settings(str(model), start, given)
     architecture = start.description.architecture if start else Architecture(str(model), chosen.without)
     folder = Path(output or Path("runs") / Path(model).stem)
     with ExitStack() as stack:

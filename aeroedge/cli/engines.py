@@ -1,0 +1,150 @@
+"""The commands that make and use engines."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import aeroedge
+from aeroedge.cli.model_options import with_model_options
+from aeroedge.cli.options import BuildBackend, Engine, RunBackend, choice
+from aeroedge.cli.output import out, print_json, print_manifest, progress_bars
+from aeroedge.compiler.defaults import DEFAULT_MAX_FRAMES, DEFAULT_WORKSPACE_MB
+from aeroedge.models.catalog import CATALOG
+from aeroedge.runtime.backends.select import CPU_BACKENDS
+from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="starter, a checkpoint, a name from `models`, an ONNX file, module:factory, or an engine folder.",
+    ),
+]
+Weights = Annotated[Path | None, typer.Option(help="For a PyTorch module: safetensors, or a saved state dict.")]
+MaxFrames = Annotated[int, typer.Option(help="Calibrate on at most this many frames, spread evenly.")]
+OutputFile = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
+
+
+def _say_if_untrained(model: str) -> None:
+    if model in CATALOG:
+        out.print(f"{model} is untrained: it shows the speed, and detects nothing. Use starter, or train it first.")
+
+
+@with_model_options
+def export(model: Model, output: OutputFile, options: Any, weights: Weights = None) -> None:
+    """Write a model as plain YOLO-style ONNX. A PyTorch module is checked against its export."""
+    with progress_bars() as progress:
+        contract = aeroedge.export(model, output, weights=weights, options=options, progress=progress)
+    head = contract.head
+    out.print(
+        f"Wrote {output}: {list(contract.input.shape)} in, {[1, 4 + len(head.class_names), head.cell_count]} out."
+    )
+    _say_if_untrained(model)
+
+
+@with_model_options
+def calibrate(
+    model: Model,
+    data: Annotated[Path, typer.Option(help="A folder of images, or a video.")],
+    output: OutputFile,
+    options: Any,
+    weights: Weights = None,
+    max_frames: MaxFrames = DEFAULT_MAX_FRAMES,
+) -> None:
+    """Measure INT8 ranges and save them as a table: JSON, or TensorRT's format if the name ends in .cache."""
+    with progress_bars() as progress:
+        table = aeroedge.calibrate(
+            model, data, output, weights=weights, options=options, max_frames=max_frames, progress=progress
+        )
+    out.print(f"Wrote {output}: ranges for {len(table.ranges)} tensors, from {table.frames} frames.")
+
+
+@with_model_options
+def build_engine(
+    model: Model,
+    options: Any,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The engine folder (engines/NAME).")] = None,
+    precision: Annotated[str, typer.Option(help="fp32, fp16 or int8; auto is fp16 on a GPU, fp32 on a CPU.")] = "auto",
+    calibration: Annotated[Path | None, typer.Option(help="A folder of images, a video, or a table.")] = None,
+    backend: BuildBackend = "auto",
+    weights: Weights = None,
+    max_frames: MaxFrames = DEFAULT_MAX_FRAMES,
+    workspace_mb: Annotated[int, typer.Option(help="The most scratch memory for TensorRT.")] = DEFAULT_WORKSPACE_MB,
+    timing_cache: Annotated[Path | None, typer.Option(help="TensorRT's timings (under ~/.cache/aeroedge).")] = None,
+) -> None:
+    """Build an engine folder for this machine."""
+    with progress_bars() as progress:
+        folder = aeroedge.build_engine(
+            model,
+            output,
+            precision=choice(precision),
+            backend=choice(backend),
+            calibration=calibration,
+            weights=weights,
+            options=options,
+            max_frames=max_frames,
+            workspace_mb=workspace_mb,
+            timing_cache=timing_cache,
+            progress=progress,
+        )
+    manifest = folder.manifest
+    print_manifest(manifest)
+    out.print(f"Built {folder.path} in {manifest.build_s:.1f} s.")
+    _say_if_untrained(model)
+    if manifest.cpu_fallback:
+        out.print("No NVIDIA GPU was found, so this engine is for ONNX Runtime on the CPU.")
+        out.print(f"For TensorRT, copy the folder to a machine with a GPU and run: aeroedge build-engine {folder.path}")
+    if manifest.backend in CPU_BACKENDS and manifest.precision != "fp32":
+        out.print(f"On a CPU, {manifest.precision} shows what that precision detects; fp32 is faster there.")
+
+
+def detect(
+    engine: Engine,
+    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="An image, a folder of images, or a video file.")],
+    jsonl: Annotated[Path | None, typer.Option(help="Write a line of JSON for each frame.")] = None,
+    video: Annotated[Path | None, typer.Option(help="Write an annotated video (.mp4, .mov or .mkv).")] = None,
+    images: Annotated[Path | None, typer.Option(help="Write annotated images into this folder.")] = None,
+    confidence: Annotated[float, typer.Option(help="Keep detections above this score.")] = DEFAULT_CONFIDENCE,
+    iou: Annotated[float, typer.Option(help="NMS drops boxes that overlap by more than this.")] = DEFAULT_IOU,
+    max_detections: Annotated[
+        int, typer.Option(help="Past this, a frame is marked truncated.")
+    ] = DEFAULT_MAX_DETECTIONS,
+    backend: RunBackend = None,
+) -> None:
+    """Find objects in images or video."""
+    with progress_bars() as progress:
+        summary = aeroedge.detect(
+            engine,
+            source,
+            jsonl=jsonl,
+            video=video,
+            images=images,
+            confidence=confidence,
+            iou=iou,
+            max_detections=max_detections,
+            backend=choice(backend),
+            progress=progress,
+        )
+    counts = ", ".join(f"{count} {name}" for name, count in summary.by_class.most_common()) or "nothing"
+    rate = summary.frames / summary.elapsed_s
+    out.print(
+        f"{summary.frames} frame(s) with {summary.backend}, {rate:.1f} a second from file to file. Found {counts}."
+    )
+    if summary.truncated_frames:
+        out.print(
+            f"{summary.truncated_frames} frame(s) were cut at {max_detections} detections. Raise --max-detections."
+        )
+    written = [str(path) for path in (jsonl, video, images) if path]
+    out.print(f"Wrote {', '.join(written)}." if written else "To keep the results, add --jsonl, --video or --images.")
+
+
+def inspect(
+    engine: Engine, as_json: Annotated[bool, typer.Option("--json", help="Print the whole manifest.")] = False
+) -> None:
+    """Show what an engine folder holds, and check its files against their hashes."""
+    manifest = aeroedge.inspect_engine(engine)
+    if as_json:
+        print_json(manifest)
+    else:
+        print_manifest(manifest)

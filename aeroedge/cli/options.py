@@ -1,0 +1,38 @@
+"""Arguments and options that several commands share."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from aeroedge.core.errors import InputError
+
+BACKENDS = "tensorrt, onnxruntime, onnxruntime-cuda, torch or torch-cuda"
+Engine = Annotated[Path, typer.Argument(metavar="ENGINE", help="An engine folder.")]
+BuildBackend = Annotated[str, typer.Option(help=f"{BACKENDS}; auto is tensorrt where there is a GPU.")]
+RunBackend = Annotated[str | None, typer.Option(help=f"{BACKENDS} (the engine's own).")]
+Data = Annotated[Path, typer.Option(help="A dataset's folder: VisDrone, YOLO, COCO or VOC.")]
+Device = Annotated[str, typer.Option(help="For PyTorch: cpu, cuda, or auto for a GPU if there is one.")]
+
+
+def choice(text: str | None) -> Any:
+    """A name from a fixed set. The Python API checks it, and lists the set if it is wrong."""
+    return text and text.lower()
+
+
+def size_hw_of(text: str | None) -> Any:
+    return None if text is None else numbers("--size", text, 2, int)[::-1]
+
+
+def numbers(flag: str, text: str, count: int, convert: Callable[[str], Any]) -> tuple[Any, ...]:
+    """`count` numbers; one alone stands for them all."""
+    try:
+        values = tuple(map(convert, re.split(r"\s*[,xX]\s*|\s+", text.strip("()[] "))))
+    except (ValueError, ZeroDivisionError):
+        values = ()
+    if len(values) not in (1, count):
+        needed = "one number" if count == 1 else f"one number or {count}"
+        raise InputError(f"{flag} is {text!r}, and takes {needed}. See --help for an example.")
+    return values * (count // len(values))

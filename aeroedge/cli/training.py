@@ -1,0 +1,115 @@
+"""The commands about the shipped models: models, train and demo."""
+
+from pathlib import Path
+from shlex import quote
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import aeroedge
+from aeroedge.cli.options import BuildBackend, Data, Device, choice, size_hw_of
+from aeroedge.cli.output import err, out, print_json, print_table, progress_bars
+from aeroedge.core.errors import InputError
+
+if TYPE_CHECKING:
+    from aeroedge.training.run_folder import Point
+
+
+def models(as_json: Annotated[bool, typer.Option("--json", help="Print them as JSON.")] = False) -> None:
+    """List the architectures that can be trained."""
+    sizes = aeroedge.list_models()
+    if as_json:
+        print_json(sizes)
+        return
+    rows = [
+        [
+            one.name,
+            f"{one.parameters / 1e6:.2f} M ({one.published_parameters / 1e6:.2f})",
+            f"{one.gflops:.1f} ({one.published_gflops})",
+            "yes" if one.needs_nms else "no",
+            ", ".join(one.switches),
+        ]
+        for one in sizes
+    ]
+    print_table([["Model", "Parameters", "GFLOPs", "NMS", "Switches"], *rows], text_columns=5)
+    out.print("With ten classes at 640x640; the papers' figures are in brackets. `starter` is a trained aerolight.")
+
+
+def train(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A name from `models`; or, to fine-tune, starter or a checkpoint.")
+    ],
+    data: Data,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The run's folder (runs/NAME).")] = None,
+    val: Annotated[
+        Path | None, typer.Option(help="A dataset to validate on, in place of the data's own split.")
+    ] = None,
+    epochs: Annotated[int | None, typer.Option(help="Passes over the images (300, unless --minutes is given).")] = None,
+    minutes: Annotated[float | None, typer.Option(help="A time budget. The whole schedule is fitted into it.")] = None,
+    size: Annotated[
+        str | None, typer.Option(metavar="WxH", help="Input size: 640 or 1024x576 (640, or a checkpoint's).")
+    ] = None,
+    crop: Annotated[int | None, typer.Option(help="Train on squares of this side, and finish on whole frames.")] = None,
+    batch: Annotated[int | None, typer.Option(help="Pictures a step, over all processes (the recipe's).")] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="Decides the first weights, the order and the augmentation (0).")
+    ] = None,
+    without: Annotated[str | None, typer.Option(metavar="SWITCHES", help="For an ablation: ghost,eeca,...")] = None,
+    changes: Annotated[
+        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Any other setting; see docs/training.md.")
+    ] = None,
+    device: Device = "auto",
+) -> None:
+    """Train or fine-tune a model. Run the same command again to resume."""
+    named = {"epochs": epochs, "minutes": minutes, "size_hw": size_hw_of(size), "crop": crop, "batch": batch}
+    named |= {
+        "seed": seed,
+        "without": without and [name.strip().replace("-", "_") for name in without.lower().split(",")],
+    }
+    settings = named | dict(_setting(text, named) for text in changes or ())
+    with progress_bars() as progress:
+        run = aeroedge.train(
+            model,
+            data,
+            output,
+            val=val,
+            device=choice(device),
+            progress=progress,
+            on_note=err.print,
+            on_point=_print_point,
+            settings=settings,
+        )
+    if scored := [point for point in run.history if point.map50_95 is not None]:
+        best = max(reversed(scored), key=lambda point: point.map50_95 or 0)
+        out.print(f"Best: mAP50 {best.map50:.1%}, mAP50-95 {best.map50_95:.1%}, at epoch {best.epoch:g}.")
+        out.print(f"The curves are in {run.best.parent}. Next: aeroedge build-engine {quote(str(run.best))}")
+
+
+def _setting(text: str, named: dict[str, Any]) -> tuple[str, str]:
+    name, equals, value = (part.strip() for part in text.lower().partition("="))
+    name = name.replace("-", "_")
+    if not equals or name in named:
+        raise InputError(f"--set is {text!r}. It takes NAME=VALUE, such as mixup=0.2, for settings with no option.")
+    return name, value
+
+
+def _print_point(point: "Point") -> None:
+    """In a terminal the bar shows that the run is alive, so only validations are printed."""
+    scores = "" if point.map50 is None else f"; mAP50 {point.map50:.1%}, mAP50-95 {point.map50_95:.1%}"
+    if scores or not err.is_terminal:
+        losses = f"box {point.box_loss:.3f}, class {point.class_loss:.3f}, distance {point.distance_loss:.3f}"
+        err.print(f"Epoch {point.epoch:g}, {point.elapsed_s / 60:.1f} min: {losses}{scores}")
+
+
+def demo(
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to fill.")] = Path("aeroedge-demo"),
+    backend: BuildBackend = "auto",
+) -> None:
+    """Build the starter in float and INT8, and try both on a generated flight. Needs no network or data."""
+    from aeroedge.workflows.demo import CAVEAT
+
+    with progress_bars() as progress:
+        result = aeroedge.demo(output, backend=choice(backend), progress=progress)
+    print_table(result.table, text_columns=2)
+    out.print(f"{CAVEAT}\nOpen {result.video}. The table is in {result.results}.")
+    out.print(f"On your own footage: aeroedge detect {quote(str(output / 'float'))} VIDEO --video out.mp4")

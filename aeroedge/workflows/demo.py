@@ -1,0 +1,92 @@
+"""The whole pipeline on the starter checkpoint, with no network and no data."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from aeroedge.benchmark.timing import time_interleaved
+from aeroedge.compiler.build import build_engine
+from aeroedge.compiler.export import export
+from aeroedge.core.errors import InputError, require
+from aeroedge.core.files import whole_file
+from aeroedge.core.manifest import Backend, EngineFolder
+from aeroedge.core.progress import Progress, silent
+from aeroedge.data.scenes import generate_flight, write_scenes
+from aeroedge.models.catalog import STARTER
+from aeroedge.runtime.detector import Detector
+from aeroedge.video.detect import detect
+from aeroedge.video.sinks import video_sink
+from aeroedge.workflows.evaluate import evaluate
+
+FLIGHT_HW, FLIGHT_FRAMES, FLIGHT_SEED = (576, 1024), 60, 0
+CAVEAT = "Measured on generated scenes, which are far easier than real footage."
+_SCENES, _TIMED_CALLS = 12, 10
+_RESULTS = "results.md"
+
+
+@dataclass(frozen=True)
+class DemoResult:
+    video: Path
+    results: Path  # the table, as Markdown
+    table: list[list[str]]  # with its headings first
+
+
+def demo(
+    output: str | Path = "aeroedge-demo", *, backend: Backend | Literal["auto"] = "auto", progress: Progress = silent
+) -> DemoResult:
+    """Export the starter, build it in float and INT8, score and time both, and annotate a generated flight."""
+    folder = Path(output)
+    scenes = folder / "generated-scenes"
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not scenes.is_dir()):
+        raise InputError(f"{folder} holds other files, which the demo might replace. Give -o a new or empty folder.")
+    for module in ("torch", "PIL"):
+        require(module, "train")
+    for name, first_seed in (("calibration", 100), ("val", 200)):
+        write_scenes(scenes / name, _SCENES, FLIGHT_HW, first_seed)
+    model = folder / "starter.onnx"
+    export(STARTER, model, progress=_under("Exporting", progress))
+    engines = [
+        build_engine(model, folder / "float", backend=backend, progress=_under("Float", progress)),
+        build_engine(
+            model,
+            folder / "int8",
+            precision="int8",
+            backend=backend,
+            calibration=scenes / "calibration",
+            progress=_under("INT8", progress),
+        ),
+    ]
+    flight, video = folder / "flight.mp4", folder / "detected.mp4"
+    with video_sink(flight, Fraction(30)) as write:
+        for scene in generate_flight(FLIGHT_FRAMES, FLIGHT_HW, FLIGHT_SEED):
+            write(scene.image, None)
+    detect(engines[0].path, flight, video=video, jsonl=folder / "detected.jsonl", progress=progress)
+    table = _measure(engines, scenes / "val", progress)
+    lines = [f"| {' | '.join(row)} |" for row in (table[0], ["---"] * len(table[0]), *table[1:])]
+    with whole_file(folder / _RESULTS) as draft:
+        draft.write_text("\n".join([*lines, "", CAVEAT, ""]), encoding="utf-8")
+    return DemoResult(video, folder / _RESULTS, table)
+
+
+def _under(title: str, progress: Progress) -> Progress:
+    return lambda step, done, total: progress(f"{title}: {step[0].lower()}{step[1:]}", done, total)
+
+
+def _measure(engines: list[EngineFolder], scenes: Path, progress: Progress) -> list[list[str]]:
+    image = next(generate_flight(1, FLIGHT_HW, FLIGHT_SEED)).image
+    with ExitStack() as stack:
+        detectors = {engine.path.name: stack.enter_context(Detector(engine.path)) for engine in engines}
+        contenders = {name: lambda _, one=one: one(image) for name, one in detectors.items()}
+        latency_ms = time_interleaved(contenders, _TIMED_CALLS, warm_up=2, turn=5)
+    table = [["Engine", "Runs on", "mAP50", "mAP50-95", "ms a frame"]]
+    for engine in engines:
+        manifest, precision = engine.manifest, engine.manifest.precision.upper()
+        scores = evaluate(engine.path, scenes, progress=_under(precision, progress))
+        where = f"{manifest.backend}, {manifest.gpu.name if manifest.gpu else 'CPU'}"
+        median_ms = np.median(latency_ms[engine.path.name])
+        table.append([precision, where, f"{scores.map50:.1%}", f"{scores.map50_95:.1%}", f"{median_ms:.1f}"])
+    return table

@@ -1,0 +1,118 @@
+"""Scoring a checkpoint or an engine on a labelled dataset."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from aeroedge.core.detections import Detections
+from aeroedge.core.errors import InputError, require
+from aeroedge.core.files import to_json, whole_file
+from aeroedge.core.manifest import Backend
+from aeroedge.core.progress import Progress, silent
+from aeroedge.data.corruptions import CORRUPTIONS, Corruption
+from aeroedge.data.dataset import Dataset
+from aeroedge.data.folder import read_dataset
+from aeroedge.evaluation.classes import Groups, map_classes
+from aeroedge.evaluation.matching import Matches
+from aeroedge.evaluation.scores import FOR_SCORING, Detect, Scores, match_dataset, score
+from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
+from aeroedge.video.sinks import write_image
+from aeroedge.workflows.subject import Subject, open_subject
+
+FORMAT_VERSION = 1
+REPORT = "evaluation.json"
+_WORST_FRAMES = 6
+
+
+class Evaluation(Scores, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    model: str
+    ran_with: str
+    size_hw: tuple[int, int]
+    data_format: str
+    scored_as: dict[str, str | None]  # each labelled class of the data; None if it was left out
+    robustness: dict[str, Scores]  # empty unless it was asked for
+
+
+def evaluate(
+    model: str | Path,
+    data: str | Path,
+    output: str | Path | None = None,
+    *,
+    split: str | None = None,
+    class_map: Groups | None = None,
+    confidence: float = DEFAULT_CONFIDENCE,
+    robustness: bool = False,
+    size_hw: tuple[int, int] | None = None,
+    device: str = "auto",
+    backend: Backend | None = None,
+    progress: Progress = silent,
+) -> Evaluation:
+    """Score an engine folder, a checkpoint or `starter`. The folder `output` gets the report and the pictures.
+
+    `confidence` is for precision, recall, F1 and the pictures; AP does not depend on it. `class_map` lists the classes
+    to score, each as the names that count as it. `size_hw` and `device` are for a checkpoint, `backend` for an engine.
+    """
+    if not FOR_SCORING.confidence <= confidence <= 1:
+        raise InputError(f"confidence is {confidence}. It must be from {FOR_SCORING.confidence} to 1, such as 0.25.")
+    if output:
+        require("matplotlib", "evaluate")
+        if Path(output).is_file():
+            raise InputError(f"{output} is a file, and a folder is needed for the report and its pictures.")
+    dataset = read_dataset(data, split)
+    labelled = {name: row for row, name in enumerate(dataset.class_names) if dataset.object_counts[row]}
+    with open_subject(model, size_hw, device, backend) as subject:
+        classes = map_classes(subject.contract.head.class_names, dataset.class_names, class_map, labelled)
+        scored = dataset.with_classes(classes.names, classes.from_data)
+        if not scored.object_counts.any():
+            raise InputError(f"{data} has no label of {', '.join(classes.names)}. Map classes that it has.")
+
+        def detect(image: np.ndarray) -> Detections:
+            return classes.apply(subject.detect(image))
+
+        matches = match_dataset(detect, scored, progress=progress)
+        evaluation = Evaluation(
+            **msgspec.structs.asdict(score(matches, classes.names, confidence)),
+            model=subject.name,
+            ran_with=subject.ran_with,
+            size_hw=subject.contract.input.size_hw,
+            data_format=dataset.format,
+            scored_as={name: (*classes.names, None)[classes.from_data[row]] for name, row in labelled.items()},
+            robustness=_under_corruptions(detect, scored, confidence, progress) if robustness else {},
+        )
+        if output:
+            _write_pictures(Path(output), subject, matches, classes.names, confidence)
+            with whole_file(Path(output, REPORT)) as draft:
+                draft.write_bytes(to_json(evaluation))
+    return evaluation
+
+
+def _under_corruptions(detect: Detect, dataset: Dataset, confidence: float, progress: Progress) -> dict[str, Scores]:
+    def scores_under(name: str, corrupt: Corruption) -> Scores:
+        rng = np.random.default_rng(0)  # every model meets the same weather
+        step = f"Scoring in {name.replace('_', ' ')}"
+        matches = match_dataset(lambda image: detect(corrupt(image, rng)), dataset, step, progress)
+        return score(matches, dataset.class_names, confidence)
+
+    return {name: scores_under(name, corrupt) for name, corrupt in CORRUPTIONS.items()}
+
+
+def _write_pictures(
+    folder: Path, subject: Subject, matches: Sequence[Matches], class_names: Sequence[str], confidence: float
+) -> None:
+    from aeroedge.evaluation import charts, overlays
+
+    charts.draw_pr_curves(folder / "pr_curves.png", matches, class_names)
+    charts.draw_confusion(folder / "confusion.png", matches, class_names, confidence)
+    for rank in range(1, _WORST_FRAMES + 1):  # an earlier report may have had more of them
+        for kind in ("worst", "heat"):
+            (folder / f"{kind}_{rank}.jpg").unlink(missing_ok=True)
+    network = subject.load_network() if subject.contract.head.strides else None
+    for rank, frame in enumerate(overlays.worst_frames(matches, confidence, _WORST_FRAMES), 1):
+        write_image(folder / f"worst_{rank}.jpg", overlays.draw_errors(frame, confidence))
+        if network:
+            image = frame.sample.read()
+            heat = overlays.class_activation(network, subject.contract, image)
+            write_image(folder / f"heat_{rank}.jpg", overlays.draw_heat(image, heat))

@@ -1,0 +1,64 @@
+"""A checkpoint or an engine folder, opened for scoring."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from shlex import quote
+
+from aeroedge.core.contract import Contract
+from aeroedge.core.errors import InputError, require
+from aeroedge.core.manifest import MODEL, Backend, EngineFolder
+from aeroedge.evaluation.scores import FOR_SCORING, Detect
+from aeroedge.models.catalog import STARTER, checkpoint_path
+from aeroedge.runtime.backends.base import HostNetwork
+from aeroedge.runtime.backends.select import host_network
+from aeroedge.runtime.detector import Detector
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    ran_with: str
+    contract: Contract
+    detect: Detect
+    load_network: Callable[[], HostNetwork]  # for the class scores of every cell
+
+
+@contextmanager
+def open_subject(
+    model: str | Path, size_hw: tuple[int, int] | None, device: str, backend: Backend | None
+) -> Iterator[Subject]:
+    if path := checkpoint_path(model):
+        if backend:
+            raise InputError(f"{model} is a checkpoint, which PyTorch runs. Leave --backend out, or build an engine.")
+        yield _from_checkpoint(Path(model).stem, path, size_hw, device)
+        return
+    if not Path(model).is_dir():
+        build = f" Build it first: aeroedge build-engine {quote(str(model))}" if Path(model).is_file() else ""
+        raise InputError(f"{model} is not an engine folder, a .safetensors checkpoint or {STARTER}.{build}")
+    if size_hw or device != "auto":
+        raise InputError(f"{model} is an engine, whose size is fixed and whose device --backend chooses.")
+    with Detector(model, backend=backend, **asdict(FOR_SCORING)) as detector:
+        manifest, graph = detector.manifest, EngineFolder.open(model).file(MODEL)
+        ran_with = f"{detector.backend}, {manifest.precision}"
+        yield Subject(
+            manifest.name,
+            ran_with,
+            manifest.contract,
+            detector,
+            lambda: host_network("onnxruntime", graph.read_bytes()),
+        )
+
+
+def _from_checkpoint(name: str, path: Path, size_hw: tuple[int, int] | None, device_name: str) -> Subject:
+    require("torch", "torch")
+    require("safetensors", "torch")
+    from aeroedge.models import detector
+    from aeroedge.models.checkpoint import Checkpoint
+
+    checkpoint, device = Checkpoint.load(path).at_size(size_hw), detector.choose_device(device_name)
+    detect = detector.checkpoint_detector(checkpoint, FOR_SCORING, device)
+    network = partial(detector.host_network, checkpoint, device)
+    return Subject(name, f"PyTorch on {device.type}, fp32", checkpoint.contract, detect, network)

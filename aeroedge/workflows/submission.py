@@ -1,0 +1,56 @@
+"""Results in the form that VisDrone's server and toolkit score."""
+
+from collections import Counter
+from pathlib import Path
+
+from aeroedge.core.errors import InputError
+from aeroedge.core.files import whole_folder
+from aeroedge.core.manifest import Backend
+from aeroedge.core.progress import Progress, silent
+from aeroedge.data.formats import visdrone
+from aeroedge.data.formats.tree import Tree
+from aeroedge.evaluation.classes import Groups, map_classes
+from aeroedge.evaluation.matching import MAX_DETECTIONS
+from aeroedge.video.sources import Images
+from aeroedge.workflows.subject import open_subject
+
+
+def write_submission(
+    model: str | Path,
+    data: str | Path,
+    output: str | Path,
+    *,
+    split: str | None = None,
+    class_map: Groups | None = None,
+    size_hw: tuple[int, int] | None = None,
+    device: str = "auto",
+    backend: Backend | None = None,
+    progress: Progress = silent,
+) -> int:
+    """Write NAME.txt into a new folder for each image under `data`, which needs no labels. Returns their number."""
+    output, images = Path(output), _images(Path(data), split)
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise InputError(f"{output} is in use, and results have the same names as label files. Give a new folder.")
+    with open_subject(model, size_hw, device, backend) as subject, whole_folder(output, ()) as draft:
+        classes = map_classes(subject.contract.head.class_names, visdrone.CLASS_NAMES, class_map, needed=())
+        first_of_group = [classes.from_data.tolist().index(group) for group in range(len(classes.names))]
+        for frame in images:
+            found = classes.apply(subject.detect(frame.planes[0]))[:MAX_DETECTIONS]
+            lines = visdrone.result_lines(found, [first_of_group[group] for group in found.class_id])
+            (draft / f"{images.files[frame.index].stem}.txt").write_text(lines)
+            progress("Detecting", frame.index + 1, len(images))
+    return len(images)
+
+
+def _images(data: Path, split: str | None) -> Images:
+    tree = Tree(data)
+    by_split = Counter(map(tree.split_of, tree.images))
+    if split is None and len(by_split) > 1:
+        raise InputError(f"{data} holds several splits: {', '.join(by_split)}. Choose one with --split.")
+    images = tuple(path for path in tree.images if split in (None, tree.split_of(path)))
+    if not images:
+        raise InputError(f"{data} holds no {split + ' ' if split else ''}images. Give the folder of those to submit.")
+    stem, count = Counter(path.stem for path in images).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{count} images under {data} are called {stem}. Each result file needs a name of its own.")
+    return Images(images)
