@@ -18,6 +18,8 @@ from aeroedge.training.assignment import Targets, make_targets
 from aeroedge.training.augment import augment
 from aeroedge.training.settings import Settings
 
+_FEWEST_FOR_NORMS = 4  # frames; the statistics of fewer describe their scene, and not the data
+
 
 class Batch(NamedTuple):
     images: torch.Tensor  # (batch, height, width, 3) uint8 RGB
@@ -36,6 +38,7 @@ class Phase(NamedTuple):
     canvas_hw: tuple[int, int]
     batch: int  # for each process
     settings: Settings
+    frozen_norms: bool = False
 
 
 def phases_of(settings: Settings, processes: int) -> list[Phase]:
@@ -51,7 +54,7 @@ def phases_of(settings: Settings, processes: int) -> list[Phase]:
     plain = msgspec.structs.replace(settings, mosaic=0.0, mixup=0.0, zoom=settings.zoom**0.5)
     return [
         Phase(1 - settings.finish, crop_hw, batch, settings),
-        Phase(1, (height, width), max(1, int(frames_that_fit)), plain),
+        Phase(1, (height, width), max(1, int(frames_that_fit)), plain, frames_that_fit < min(batch, _FEWEST_FOR_NORMS)),
     ]
 
 
@@ -64,7 +67,7 @@ class Batches:
 
     def at(self, start: int) -> Batch:
         """The batch that begins `start` images into the run. Each epoch goes through all images in a new order."""
-        _, canvas_hw, batch, settings = self.phase
+        _, canvas_hw, batch, settings, _ = self.phase
         count = len(self.samples)
         places = (divmod(position, count) for position in range(start, start + batch))
         samples = [self.samples[_order(settings.seed, epoch, count)[place]] for epoch, place in places]

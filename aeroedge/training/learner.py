@@ -59,6 +59,9 @@ class Learner:
 
     def stepper(self, phase: Phase) -> Callable[[Batch, int, float], Tensor]:
         """A function that learns from a batch, given the steps so far and the share of the run. It returns the loss."""
+        for layer in self.network.modules():
+            if isinstance(layer, nn.BatchNorm2d):
+                layer.train(not phase.frozen_norms)
         outputs_of, optimizer, settings = self._outputs_for(phase), self._optimizer, self._settings
         loss_of = DetectionLoss(phase.canvas_hw, self.network.strides, settings.box_loss, self._team.device)
         parameters = list(self.network.parameters())
