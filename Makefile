@@ -5,10 +5,10 @@ REPORT ?= out/gpu-check
 TENSORRT := 10.3:tensorrt-cu12-bindings==10.3.0 10.16:tensorrt-cu12-bindings==10.16.1.11 \
             11:tensorrt-cu13-bindings==11.4.0.106
 
-.PHONY: demo test lint compare gpu-check gpu-wheels
+.PHONY: demo test lint compare compare-training gpu-check gpu-wheels
 
 demo: .venv/.installed
-	$(BIN)/python examples/demo.py out/demo
+	$(BIN)/aeroedge demo -o out/demo
 
 test: lint .venv/tensorrt/.installed
 	$(BIN)/pytest -q -m 'not gpu'
@@ -24,9 +24,13 @@ lint: .venv/.installed
 compare: .venv/.installed .venv-peer/.installed
 	$(BIN)/python benchmarks/against_ultralytics.py --peer-python .venv-peer/bin/python --images $(IMAGES) $(MODELS)
 
-# Uses $(PYTHON) as it is, with no network. MODEL=file.onnx times that model in place of the example's.
+# make compare-training DATA=folder
+compare-training: .venv/.installed .venv-peer/.installed
+	$(BIN)/python benchmarks/training_speed.py --peer-python .venv-peer/bin/python --data $(DATA)
+
+# Uses $(PYTHON) as it is, with no network. MODEL=file.onnx is timed besides the starter, on IMAGE=picture.jpg.
 gpu-check:
-	$(PYTHON) benchmarks/gpu_check.py --report $(REPORT) $(if $(MODEL),--model $(MODEL))
+	$(PYTHON) benchmarks/gpu_check.py --report $(REPORT) $(if $(MODEL),--model $(MODEL)) $(if $(IMAGE),--image $(IMAGE))
 
 # Run where there is a network: fetches what a stock PyTorch machine lacks, for gpu-check to use from wheels/.
 gpu-wheels:

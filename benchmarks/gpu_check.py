@@ -40,7 +40,8 @@ def run_step(title, arguments, limit_s, environment, report):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=Path, required=True, help="a folder for report.md")
-    parser.add_argument("--model", type=Path, help="an ONNX file to time")
+    parser.add_argument("--model", type=Path, help="an ONNX file to time, besides the starter")
+    parser.add_argument("--image", type=Path, help="a picture to time on, in place of a generated scene")
     arguments = parser.parse_args()
     arguments.report.mkdir(parents=True, exist_ok=True)
     report = arguments.report / "report.md"
@@ -58,8 +59,11 @@ def main():
             if b"pytestmark = pytest.mark.gpu" in path.read_bytes()
         ]
         tests = ["-m", "pytest", "-q", "--tb=short", "--gpu=real", "-m", "not simulated", *files]
-        benchmark = ["benchmarks/gpu_pipeline.py", *(["--model", arguments.model.resolve()] if arguments.model else [])]
-        passed = [run_step("Tests", tests, 360, *setting), run_step("Benchmark", benchmark, 180, *setting)]
+        passed = [run_step("Tests", tests, 330, *setting)]
+        image = ["--image", arguments.image.resolve()] if arguments.image else []
+        for model in ["starter", *([arguments.model.resolve()] if arguments.model else [])]:
+            benchmark = ["benchmarks/gpu_pipeline.py", "--model", model, *image]
+            passed.append(run_step(f"Benchmark of {Path(model).stem}", benchmark, 110, *setting))
     print(f"The report is {report}")
     sys.exit(not all(passed))
 

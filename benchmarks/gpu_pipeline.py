@@ -13,7 +13,6 @@ from aeroedge.benchmark.timing import time_interleaved
 from aeroedge.data.scenes import generate_flight
 from aeroedge.runtime.cuda.bare import bare_network
 
-EXAMPLE = f"{Path(__file__).parent.parent / 'examples' / 'tiny_detector.py'}:TinyDetector"
 SIZE_HW, STREAMED, BARE = (1080, 1920), 10, "Bare network"
 
 
@@ -48,7 +47,7 @@ def report(folder, image, calls):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=EXAMPLE, help="by default the example network, untrained")
+    parser.add_argument("--model", default="starter")
     parser.add_argument("--image", help="by default a generated scene")
     parser.add_argument("--calls", type=int, default=300)
     arguments = parser.parse_args()

@@ -111,7 +111,10 @@ class Loop:
     def _validate(self, point: Point) -> None:
         detect = checkpoint_detector(Checkpoint(self.description, self.learner.averaged), FOR_SCORING, self.team.device)
         try:
-            scores = score(match_dataset(detect, self.val), self.val.class_names)
+            with torch.backends.cudnn.flags(
+                enabled=True, benchmark=False
+            ):  # too few frames to repay timing its kernels
+                scores = score(match_dataset(detect, self.val), self.val.class_names)
         except EngineError as error:
             raise self._diverged() from error
         is_best = all(scores.map50_95 >= (earlier.map50_95 or 0) for earlier in self.state.history)

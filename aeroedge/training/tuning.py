@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -17,6 +18,8 @@ def tuned_for_training(device: torch.device) -> Iterator[None]:
         if device.type == "cuda":
             undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
             torch.backends.cudnn.benchmark = True
+            undo.enter_context(warnings.catch_warnings())  # a CUDA graph's gradients do come from another stream
+            warnings.filterwarnings("ignore", "The AccumulateGrad node's stream")
         elif platform.libc_ver()[0] == "glibc":
             # Otherwise each large tensor's pages go back to the system, to be faulted in again at the next step.
             libc = ctypes.CDLL(None)

@@ -18,10 +18,16 @@ _FULL_RANGE = 2
 _SLACK_S = 0.5  # how far short of its stated length a whole video may end
 
 
+def _open(path: Path) -> av.container.InputContainer:
+    """Cameras write tags that are not UTF-8. PyAV 19 passes over them by itself, and has dropped the option."""
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    return av.open(str(path.resolve()), "r", **lenient)
+
+
 def open_video(path: Path) -> "VideoFile":
     remedy = "Give an image, a folder of images or a whole video file."
     try:
-        with av.open(str(path.resolve()), metadata_errors="ignore") as container:
+        with _open(path) as container:
             if not container.streams.video or container.format.name == "tty":  # FFmpeg would play a text file
                 raise InputError(f"{path} holds no video. {remedy}")
             stream = container.streams.video[0]
@@ -50,7 +56,7 @@ class VideoFile:
 
     def __iter__(self) -> Iterator[Frame]:
         count, end_s = 0, 0.0
-        with av.open(str(self.path.resolve()), metadata_errors="ignore") as container:
+        with _open(self.path) as container:
             stream = container.streams.video[0]
             stream.thread_type = "AUTO"
             tick_s = stream.time_base or Fraction(0)

@@ -89,4 +89,5 @@ class TorchCudaNetwork:
 
     def close(self) -> None:
         self._graph = None
+        torch._C._cuda_clearCublasWorkspaces()  # torch keeps 32 MB for each stream that it has seen, for ever
         self._pools.clear()

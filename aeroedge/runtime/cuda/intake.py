@@ -37,10 +37,10 @@ class Intake:
         self._landing, self._landing_bytes = 0, 0
         owner.callback(self._drop_pinned)
 
-    def from_host(self, planes: tuple[np.ndarray, ...]) -> list[View]:
+    def from_host(self, planes: tuple[np.ndarray, ...], resized_h: int) -> list[View]:
         memories = [pinned_behind(plane) for plane in planes]
         if not all(memory and memory.context == self._device.context for memory in memories):
-            planes = self._stage(planes)
+            planes = self._stage(planes, resized_h)
         views = [View(p.__array_interface__["data"][0], p.shape, p.strides, p.dtype, pinned_behind(p)) for p in planes]
         if self._device.gpu.integrated:
             return [view._replace(address=view.address - view.owner.host + view.owner.device) for view in views]
@@ -72,7 +72,7 @@ class Intake:
             with current(context):
                 call(cu.cuStreamSynchronize, producer)
 
-    def _stage(self, planes: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
+    def _stage(self, planes: tuple[np.ndarray, ...], resized_h: int) -> tuple[np.ndarray, ...]:
         shapes = tuple(plane.shape for plane in planes)
         if shapes != tuple(plane.shape for plane in self._staged):
             size_bytes = sum(map(prod, shapes))
@@ -81,7 +81,8 @@ class Intake:
                 self._pinned = PinnedMemory(self._device.context, size_bytes)
             self._staged = self._pinned.planes(shapes)
         for staged, plane in zip(self._staged, planes, strict=True):
-            np.copyto(staged, plane)
+            for rows in _rows_read(len(plane), resized_h):
+                staged[rows] = plane[rows]
         return self._staged
 
     def _drop_pinned(self) -> None:
@@ -103,3 +104,11 @@ class Intake:
             landed.append(view._replace(address=target + view.address - lowest))
             target += size_bytes
         return landed
+
+
+def _rows_read(height: int, resized_h: int) -> list[slice]:
+    """Shrinking by a whole ratio samples the middle one or two rows of each group: 1080p to 360 needs a third."""
+    step, left_over = divmod(height, resized_h)
+    if left_over or step < 3:
+        return [slice(None)]
+    return [slice(first, None, step) for first in {(step - 1) // 2, step // 2}]

@@ -15,6 +15,7 @@ from aeroedge.core.contract import Contract, InputSpec
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import EngineError
 from aeroedge.core.frame import Frame, PixelFormat, checked_size_hw, plane_shapes
+from aeroedge.core.letterbox import fit
 from aeroedge.runtime.backends.base import DeviceNetwork
 from aeroedge.runtime.cuda.arrays import gpu_view
 from aeroedge.runtime.cuda.driver import Device, current, new_stream
@@ -50,11 +51,13 @@ class _Slot:
             if self._graph is None:
                 raise EngineError("This Detector was closed by another thread. Close it after its last frame.")
             borrowed = [] if on_host else [gpu_view(plane, self._stream) for plane in frame.planes]
-            checked_size_hw(frame.pixel_format, borrowed or frame.planes)
+            resized_h, _ = fit(
+                checked_size_hw(frame.pixel_format, borrowed or frame.planes), self._spec.size_hw
+            ).content_hw
             with current(self._context):
                 self._collect()
                 ticket = self._ticket = _Ticket(held=(frame, borrowed))
-                views = self._intake.from_host(frame.planes) if on_host else self._intake.from_gpu(borrowed)
+                views = self._intake.from_host(frame.planes, resized_h) if on_host else self._intake.from_gpu(borrowed)
                 self._graph.launch(pack_job(self._spec, frame, views))
         return partial(self._result, ticket)
 

@@ -27,17 +27,23 @@ extern "C" __global__ void select_candidates(Job* job, const float* __restrict__
     if (cell >= cells) return;
     float best = min_logit;
     int best_class = -1;
-#pragma unroll 8  // so that several loads are under way at once
-    for (int c = 0; c < classes; c++) {
-        float logit = logits[(long long)c * cells + cell];
-        if (logit <= best) continue;
-        if (!is_finite(logit)) {
-            job->not_finite = 1;
-        } else if (best_class_only) {
-            best = logit;
-            best_class = c;
-        } else {
-            keys[atomicAdd(&job->candidates, 1)] = key_of(logit, (unsigned)cell * classes + c);
+    for (int first = 0; first < classes; first += 16) {
+        float ahead[16];  // read before any is looked at, so that the loads are under way together
+#pragma unroll
+        for (int i = 0; i < 16; i++)
+            ahead[i] = first + i < classes ? logits[(long long)(first + i) * cells + cell] : min_logit;
+#pragma unroll
+        for (int i = 0; i < 16; i++) {
+            float logit = ahead[i];
+            if (logit <= best) continue;
+            if (!is_finite(logit)) {
+                job->not_finite = 1;
+            } else if (best_class_only) {
+                best = logit;
+                best_class = first + i;
+            } else {
+                keys[atomicAdd(&job->candidates, 1)] = key_of(logit, (unsigned)cell * classes + first + i);
+            }
         }
     }
     if (best_class >= 0) keys[atomicAdd(&job->candidates, 1)] = key_of(best, (unsigned)cell * classes + best_class);
