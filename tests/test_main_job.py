@@ -1,17 +1,20 @@
 """End to end, against what is really in the pictures."""
 
 import json
+import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from aeroedge import Detections, Detector, build_engine, open_source
+from aeroedge import Detections, Detector, build_engine, evaluate, open_source
+from aeroedge.data.formats.visdrone import CLASS_NAMES
 from aeroedge.data.scenes import generate_flight
 from aeroedge.evaluation.agreement import count_matched
-from tests.support.native import ROOT
+from aeroedge.workflows.demo import FLIGHT_FRAMES, FLIGHT_HW, FLIGHT_SEED
 
 
 def read_jsonl(path):
@@ -21,12 +24,28 @@ def read_jsonl(path):
         yield Detections(xyxy.reshape(-1, 4), *rest)
 
 
-def test_the_demo_finds_the_generated_vehicles():
-    subprocess.run([sys.executable, ROOT / "examples" / "demo.py", "demo"], check=True)
-    pairs = list(zip(generate_flight(120, (360, 640), seed=0), read_jsonl("demo/detected.jsonl"), strict=True))
-    matched = sum(count_matched(truth, found, 0.5) for truth, found in pairs)
-    assert matched > 0.8 * sum(len(truth.xyxy) for truth, _ in pairs)
-    assert matched > 0.7 * sum(len(found) for _, found in pairs)
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    command = [sys.executable, "-m", "aeroedge", "demo", "-o", folder, "--backend", "onnxruntime"]
+    return folder, subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_the_demo_finds_the_generated_vehicles_and_says_that_they_are_generated(demo):
+    folder, printed = demo
+    flight = generate_flight(FLIGHT_FRAMES, FLIGHT_HW, FLIGHT_SEED)
+    pairs = list(zip(flight, read_jsonl(folder / "detected.jsonl"), strict=True))
+    ids = np.array([CLASS_NAMES.index("car"), CLASS_NAMES.index("truck")])
+    matched = sum(count_matched(replace(truth, class_id=ids[truth.class_id]), found, 0.5) for truth, found in pairs)
+    assert matched > 0.9 * max(sum(len(one.xyxy) for one in side) for side in zip(*pairs, strict=True))
+    assert len(open_source(folder / "detected.mp4")) == FLIGHT_FRAMES
+    for table in (printed, (folder / "results.md").read_text()):
+        assert "on generated scenes" in table
+        assert [float(map50) > 90 for map50 in re.findall(r"(?:FP32|INT8)\D+([\d.]+)%", table)] == [True, True]
+
+
+def test_the_starters_engine_meets_its_target_on_real_images(demo, shared):
+    assert evaluate(demo[0] / "float", shared / "visdrone").map50 == pytest.approx(0.302, abs=0.002)
 
 
 @pytest.mark.parametrize("model", ["yolo26n", "yolo11n"])

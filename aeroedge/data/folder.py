@@ -63,8 +63,9 @@ def read_for_training(folder: str | Path, val_folder: str | Path | None = None) 
 
 def _checked(dataset: Dataset, folder: str | Path, split: str) -> Dataset:
     if not (dataset.samples and dataset.object_counts.any()):
+        where = folder if split == UNNAMED else f"The {split} split of {folder}"
         raise InputError(
-            f"The {split} split of {folder} has {len(dataset.samples)} images and no labelled object. "
+            f"{where} has {len(dataset.samples)} images and no labelled object. "
             "Each label file must have its image's name; docs/data.md shows the layouts."
         )
     return dataset

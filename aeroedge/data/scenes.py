@@ -8,6 +8,7 @@ import numpy as np
 
 from aeroedge.core.errors import require
 from aeroedge.core.files import whole_file
+from aeroedge.data.formats.yolo import write_labels
 from aeroedge.video.sinks import write_image
 
 CLASS_NAMES = ("car", "truck")
@@ -51,9 +52,7 @@ def write_scenes(folder: Path, count: int, size_hw: tuple[int, int], first_seed:
     for seed in range(first_seed, first_seed + count):
         scene = next(generate_flight(1, size_hw, seed))
         write_image(folder / f"scene{seed}.jpg", scene.image)
-        low, high = np.split(scene.xyxy / (size_hw[::-1] * 2), 2, axis=1)
-        with whole_file(folder / f"scene{seed}.txt") as draft:
-            np.savetxt(draft, np.column_stack([scene.class_id, (low + high) / 2, high - low]), "%.6g")
+        write_labels(folder / f"scene{seed}.txt", scene.xyxy, scene.class_id, size_hw)
     with whole_file(folder / "classes.txt") as draft:
         draft.write_text("\n".join(CLASS_NAMES) + "\n")
 

@@ -18,7 +18,8 @@ from aeroedge.core.files import sha256_of
 from aeroedge.core.progress import Progress, silent
 from aeroedge.data import scenes
 from aeroedge.data.dataset import Dataset, ids_by_name
-from aeroedge.data.folder import read_dataset, read_for_training
+from aeroedge.data.folder import find_splits, read_for_training
+from aeroedge.data.formats.tree import UNNAMED
 from aeroedge.models.catalog import CATALOG, STARTER, Architecture, checkpoint_path
 from aeroedge.models.checkpoint import Checkpoint, Description, fitting_size_hw
 from aeroedge.models.network import Network
@@ -144,7 +145,7 @@ def _with_scenes(dataset: Dataset, settings: Settings, stack: ExitStack) -> Data
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     height, width = (min(side, _LARGEST_SCENE_SIDE) for side in settings.size_hw)
     scenes.write_scenes(folder, settings.generated, (height, width), _FIRST_SCENE_SEED)
-    generated = read_dataset(folder).with_classes(dataset.class_names)
+    generated = find_splits(folder)[UNNAMED]().with_classes(dataset.class_names)
     return Dataset(dataset.format, dataset.class_names, [*dataset.samples, *generated.samples])
 
 

@@ -178,3 +178,45 @@ def test_stopping_a_build_leaves_the_old_engine(workspace, stop):
         process.send_signal(stop)
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 130 and files() == before
+
+
+def test_from_a_dataset_to_a_score(aeroedge, tiny_set):
+    assert [one["name"] for one in json.loads(aeroedge("models --json")[1])] == [
+        "aero-yolo26n",
+        "aero-yolo26s",
+        "aerolight",
+    ]
+    assert "1.83 M" in aeroedge("models")[1]
+    options = "--size 70x64 --epochs 1 --batch 4 --without DFF --set Learning-Rate=2e-3 --set ema=false"
+    status, printed = aeroedge(f"train aerolight {options} --data", tiny_set)
+    assert status == 0 and "at 96x64" in printed and "Validating on 1 (the last" in printed
+    assert "Next: aeroedge build-engine runs/aerolight/best.safetensors" in printed
+    status, printed = aeroedge("evaluate runs/aerolight/best.safetensors --map truck+car --data", tiny_set)
+    assert status == 0 and "Scored car as truck" in printed and "AP50-95" in printed
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train yolo.onnx --data DATA", "Cannot train yolo.onnx. Give aero-yolo26n"),
+        ("train aerolight --data nowhere", "nowhere is not a folder"),
+        ("train aerolight --data frames", "12 images but no labels"),
+        ("train aerolight --data DATA --epochs 0", "$.epochs"),
+        ("train aerolight --data DATA --set lr=1", "no setting 'lr'"),
+        ("train aerolight --data DATA --set mixup", "NAME=VALUE"),
+        ("train aerolight --data DATA --device cuda", "finds no GPU"),
+        ("train aerolight --data DATA -o yolo.onnx", "is a file"),
+        ("train starter --data DATA --without dff", "architecture is fixed"),
+        ("evaluate yolo.onnx --data DATA", "Build it first"),
+        ("evaluate engine --data DATA --size 320", "size is fixed"),
+        ("evaluate starter --data DATA --split val", "no val split"),
+        ("evaluate starter --data DATA --confidence 25", "confidence is 25"),
+        ("evaluate lost.safetensors --data DATA", "Cannot read lost.safetensors"),
+        ("demo -o frames", "holds other files"),
+    ],
+)
+def test_bad_input_to_the_commands_on_datasets(aeroedge, workspace, tiny_set, line, message):
+    before = files()
+    status, printed = aeroedge(line.replace("DATA", str(tiny_set)))
+    assert status == 1 and message in printed
+    assert files() == before

@@ -8,8 +8,8 @@ import pytest
 
 from aeroedge import InputError, open_source
 from aeroedge.runtime.preprocess import RgbResizer
+from aeroedge.video.images import _is_cut_off_jpeg
 from aeroedge.video.sinks import video_sink
-from aeroedge.video.sources import _is_cut_off_jpeg
 from tests.support.pictures import scene
 
 RGB = (200, 40, 90)
@@ -101,3 +101,9 @@ def test_written_video_keeps_uneven_times_and_fits_other_sizes():
     frames = list(open_source("v.mp4"))
     assert [frame.time_s for frame in frames] == pytest.approx([0, 0.04, 0.5])
     assert {frame.planes[0].shape for frame in frames} == {(92, 162)}
+
+
+def test_a_video_whose_tags_are_not_utf_8():
+    write_video("tagged.mp4")
+    Path("tagged.mp4").write_bytes(Path("tagged.mp4").read_bytes().replace(b"VideoHandler", b"\xff\xfe\x10Handler.."))
+    assert len(list(open_source("tagged.mp4"))) == 30

@@ -10,6 +10,7 @@ import numpy as np
 
 from aeroedge.core.contract import names_in_order
 from aeroedge.core.errors import InputError, require
+from aeroedge.core.files import whole_file
 from aeroedge.data.dataset import Dataset, Sample, distinct_names
 from aeroedge.data.formats.labels import make_sample, number_rows, read_header, read_lines, read_text
 from aeroedge.data.formats.tree import Pairs, Splits, Tree
@@ -123,3 +124,9 @@ def _sample(image: Path, labels: Path | None, class_count: int) -> Sample:
         rows[(class_id, *corners)] = None
     header, table = read_header(image), np.array(list(rows)).reshape(-1, 5)
     return make_sample(header, table[:, 1:] * (header.size_hw[::-1] * 2), table[:, 0])
+
+
+def write_labels(path: Path, xyxy: np.ndarray, class_id: np.ndarray, size_hw: tuple[int, int]) -> None:
+    low, high = np.split(xyxy / (size_hw[::-1] * 2), 2, axis=1)
+    with whole_file(path) as draft:
+        np.savetxt(draft, np.column_stack([class_id, (low + high) / 2, high - low]), "%.6g")

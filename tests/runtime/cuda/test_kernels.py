@@ -121,7 +121,7 @@ def decode_both_ways(network, pipeline, contract, options, frame_hw):
 )
 def test_decoding_gives_the_same_boxes_in_the_same_order(owner, device, needs_nms, confidence, iou, max_detections):
     rng = np.random.default_rng(3)
-    contract = contract_of(InputSpec((160, 224)), needs_nms=needs_nms)
+    contract = contract_of(InputSpec((160, 224)), 19 if max_detections == 40 else 3, needs_nms)
     options = DecodeOptions(confidence, iou, max_detections)
     network, pipeline = open_scripted(owner, device, contract, options)
     logits, distances = network.tensors["logits"], network.tensors["distances"]

@@ -47,7 +47,7 @@ def assert_as_on_cpu(gpu, cpu_engine):
 
 def test_frames_that_change_size_and_content_give_the_cpus_boxes(detector, assert_as_on_cpu):
     for seed, size_hw in enumerate(
-        [(180, 320), (180, 320), (180, 320), (400, 300), (97, 131), (720, 1280), (180, 320)]
+        [(180, 320), (180, 320), (180, 320), (400, 300), (97, 131), (720, 1280), (216, 384), (288, 512), (180, 320)]
     ):
         image = scene(seed, size_hw)
         found = detector(image)

@@ -1,0 +1,57 @@
+"""Our own architectures and checkpoints, through the compiler."""
+
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from aeroedge import InputError, ModelError, ModelOptions, build_engine
+from aeroedge.compiler.source import name_of
+from aeroedge.models.catalog import CATALOG, STARTER_FILE
+from aeroedge.models.checkpoint import Checkpoint, read_tensors
+
+
+@pytest.mark.parametrize("name", CATALOG)
+def test_each_architecture_builds_in_fp16_and_int8_with_tensorrt_rtx(name, frames_folder):
+    pytest.importorskip("tensorrt_rtx")
+    half = build_engine(name, backend="tensorrt", precision="fp16", options=ModelOptions(size_hw=(96, 160)))
+    int8 = build_engine(
+        half.path, "int8", backend="tensorrt", precision="int8", calibration=frames_folder, max_frames=2
+    )
+    for folder in (half, int8):
+        assert (folder.path / "model.engine").read_bytes().startswith(b"vtrt")
+        assert not folder.manifest.fp32_for_range
+    assert int8.manifest.int8_convolutions > 0.6 * int8.manifest.convolutions
+    head = int8.manifest.contract.head
+    assert (head.strides, head.needs_nms) == ((4, 8, 16), name == "aerolight")
+
+
+def test_the_starter_is_small_and_saves_back_to_the_same_tensors():
+    assert STARTER_FILE.stat().st_size < 5e6
+    Checkpoint.load(STARTER_FILE).save(Path("copy.safetensors"))
+    torch.testing.assert_close(read_tensors(Path("copy.safetensors"))[0], read_tensors(STARTER_FILE)[0], rtol=0, atol=0)
+
+
+def test_a_runs_checkpoint_is_named_after_its_run():
+    assert [name_of(path) for path in ("runs/farm/best.safetensors", "a/field.safetensors")] == ["farm", "field"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: data[: len(data) // 2], "Give a whole"),
+        (lambda data: data.replace(b'format_version\\":1', b'format_version\\":2'), "version 2.*Upgrade"),
+        (lambda data: data.replace(b"neck.shrink.0.conv", b"neck.shrink.9.conv"), "are not aerolight's"),
+        (lambda _: safetensors.torch.save({"x": torch.ones(1)}), "architecture is needed.*--weights"),
+    ],
+)
+def test_a_damaged_or_foreign_checkpoint_is_refused(change, message):
+    Path("model.safetensors").write_bytes(change(STARTER_FILE.read_bytes()))
+    with pytest.raises(ModelError, match=message):
+        build_engine("model.safetensors")
+
+
+def test_a_size_that_the_pyramid_cannot_take_is_refused_with_one_that_it_can():
+    with pytest.raises(InputError, match="--size 1920x1088"):
+        build_engine("starter", options=ModelOptions(size_hw=(1080, 1920)))

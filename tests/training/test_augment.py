@@ -1,0 +1,73 @@
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+
+from aeroedge.data.dataset import Sample
+from aeroedge.training.augment import IGNORED, augment
+from aeroedge.training.batches import Batches, phases_of
+from aeroedge.training.settings import settings_for
+from tests.support.datasets import PLAIN, sample
+
+
+def settings(**given):
+    return settings_for("aerolight", PLAIN | given)
+
+
+def red_boxes(name, size_hw=(120, 200)):
+    image, xyxy = np.zeros((*size_hw, 3), np.uint8), [[10, 20, 40, 34], [90, 60, 104, 100], [170, 90, 200, 120]]
+    for x1, y1, x2, y2 in xyxy:
+        image[y1:y2, x1:x2, 2] = 255
+    cv2.imwrite(name, image)
+    return sample(xyxy, [0, 1, 1], [False, False, True], size_hw=size_hw, path=name)
+
+
+@pytest.mark.parametrize("mosaic", [0, 1])
+def test_labels_cover_exactly_their_objects_through_zoom_flip_and_mosaic(mosaic):
+    samples = [red_boxes("a.png"), red_boxes("b.png", (300, 200))] * 10
+    chosen = settings(size_hw=(192, 256), mosaic=mosaic, zoom=1.8, flip=0.5)
+    images, labels = augment(samples, (96, 160), chosen, (0, 0, 0), np.random.default_rng(0))
+    assert not images[..., 1:].any()
+    assert set(np.vstack(labels)[:, 4]) == {0, 1, IGNORED}
+    for image, rows in zip(images, labels, strict=True):
+        expected = np.zeros((96, 160))
+        for x1, y1, x2, y2, _ in rows:
+            expected += np.outer(np.diff(np.arange(97).clip(y1, y2)), np.diff(np.arange(161).clip(x1, x2)))
+        assert np.abs(image[..., 0] / 255 - expected).max() < 0.45
+
+
+def test_mixup_blends_two_pictures_and_keeps_the_labels_of_both():
+    chosen = settings(size_hw=(128, 224), mixup=1, flip=0.5)
+    images, labels = augment([red_boxes("a.png")] * 8, (128, 224), chosen, (0, 0, 0), np.random.default_rng(0))
+    assert [len(rows) for rows in labels] == [6] * 8
+    assert (np.abs(images[..., 0] - 128.0) < 40).mean() > 0.03
+
+
+def test_colour_jitter_varies_the_colour_and_leaves_grey_grey():
+    chosen = settings(size_hw=(224, 224), color_jitter=0.4)
+    images, labels = augment([red_boxes("a.png")] * 8, (224, 224), chosen, (114,) * 3, np.random.default_rng(0))
+    reds = {tuple(image[int(rows[0, 1]) + 5, int(rows[0, 0]) + 5]) for image, rows in zip(images, labels, strict=True)}
+    assert len(reds) > 5 and all(np.argmax(red) == 0 for red in reds)
+    assert (np.ptp(images, axis=3) == 0).mean() > 0.9
+
+
+def test_crops_of_a_survey_image_keep_its_scale_find_its_objects_and_decode_it_once(monkeypatch):
+    survey, reads = sample([[4000, 3000, 4020, 3010]], size_hw=(3956, 5280)), []
+    monkeypatch.setattr(Sample, "read", lambda one: reads.append(one) or np.zeros((*one.size_hw, 3), np.uint8))
+    crops, finish = phases_of(settings(size_hw=(3968, 5280), crop=320, batch=16), 1)
+    xyxy = Batches([survey], crops, (4,), (0, 0, 0)).at(0).targets.xyxy[:-1]
+    assert len(reads) == 1 and len(xyxy) >= 8
+    assert (xyxy[:, 2:] - xyxy[:, :2]).median(0).values.tolist() == pytest.approx([20, 10], abs=0.01)
+    assert finish[1:3] == ((1088, 1472), 1) and finish.frozen_norms
+
+
+def test_each_epoch_shows_every_image_once_in_a_new_order(monkeypatch):
+    order = []
+    monkeypatch.setattr(Sample, "read", lambda one: order.append(one.path) or np.zeros((9, 9, 3), np.uint8))
+    samples = [sample([], size_hw=(9, 9), path=str(number)) for number in range(7)]
+    batches = Batches(samples, phases_of(settings(size_hw=(64, 64), batch=1), 1)[0], (4,), (0, 0, 0))
+    for start in range(14):
+        batches.at(start)
+    assert sorted(order[:7]) == sorted(order[7:]) == [Path(str(number)) for number in range(7)]
+    assert order[:7] != order[7:]
