@@ -1,5 +1,6 @@
 """Files written by each released format version must open for good. Add to tests/stored; never change what is there."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -7,6 +8,9 @@ import msgspec
 import pytest
 
 from aeroedge import Detector, build_engine, inspect_engine
+from aeroedge.models.catalog import Architecture
+from aeroedge.models.checkpoint import Checkpoint, write_tensors
+from aeroedge.training.run_folder import load_state
 from tests.support.pictures import assert_close, scene
 
 STORED = Path(__file__).parent / "stored"
@@ -22,3 +26,21 @@ def test_a_version_1_manifest_is_read_whole():
 def test_a_version_1_folder_runs_and_rebuilds_from_its_tables(calibration):
     rebuilt = build_engine(ENGINE, "rebuilt", precision="int8", calibration=calibration)
     assert_close(Detector(rebuilt.path)(scene()), Detector(ENGINE)(scene()), share=0.7, iou=0.7)
+
+
+def test_version_1_checkpoints_and_run_states_are_read_whole():
+    """Whole files are megabytes each, so their headers are stored, and a hash of the tensors' names and shapes."""
+    stored = json.loads((STORED / "checkpoint-v1.json").read_text())
+    for name, layout in stored["tensor_layouts"].items():
+        tensors = Architecture(name).network(10).state_dict()
+        assert (
+            hashlib.sha256(repr(sorted((k, tuple(x.shape)) for k, x in tensors.items())).encode()).hexdigest() == layout
+        )
+    write_tensors(Path("old.safetensors"), tensors, "aeroedge", stored["checkpoint"])
+    write_tensors(Path("state.safetensors"), {}, "aeroedge-run", stored["run"])
+    read = {
+        "checkpoint": Checkpoint.load(Path("old.safetensors")).description,
+        "run": load_state(Path(), stored["run"]["job"])[0],
+    }
+    for kind, description in read.items():
+        assert stored[kind].items() <= json.loads(msgspec.json.encode(description)).items()

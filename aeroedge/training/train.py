@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 import torch
 
-from aeroedge.core.contract import InputSpec
+from aeroedge.core.contract import MAX_INPUT_SIDE, InputSpec
 from aeroedge.core.errors import DeviceError, InputError, ModelError
 from aeroedge.core.files import sha256_of
 from aeroedge.core.progress import Progress, silent
@@ -67,6 +67,9 @@ def train(
         if chosen.batch % team.size:
             raise InputError(f"A batch of {chosen.batch} cannot be shared by {team.size} processes. Give a multiple.")
         train_set, val_set, origin = read_for_training(data, val)
+        if chosen.crop and "size_hw" not in given:  # crops are meant to keep the images' own scale
+            own_hw = np.median([one.size_hw for one in train_set.samples], axis=0).clip(chosen.crop, MAX_INPUT_SIDE)
+            chosen = _choose_settings(str(model), start, given | {"size_hw": own_hw.astype(int).tolist()})
         job = _describe_job(model, chosen, team, train_set, val_set)
         if team.leads:
             stack.enter_context(claimed(folder))

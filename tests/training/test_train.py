@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import aeroedge
 from aeroedge import InputError, ModelError
+from aeroedge.data.scenes import write_scenes
 from aeroedge.models.catalog import STARTER_FILE
 from aeroedge.models.checkpoint import Checkpoint, read_tensors
 from aeroedge.training import loop
@@ -85,6 +86,12 @@ def test_musgd_resumes_exactly_between_crops_and_whole_frames(tiny_set):
     train("aero-yolo26n", tiny_set, "straight", **settings)
     assert same_tensors("run", "straight")
     assert Checkpoint.load(run.last).description.architecture.without == ("eeca",)
+
+
+def test_crops_are_cut_at_the_images_own_scale_unless_a_size_is_given():
+    write_scenes(Path("data"), 2, (150, 250), 0)
+    run = aeroedge.train("aerolight", "data", val="data", settings={"crop": 64, "batch": 2, "epochs": 1})
+    assert Checkpoint.load(run.last).description.input.size_hw == (160, 256)
 
 
 def test_a_time_budget_fits_the_whole_schedule(tiny_set, monkeypatch):
