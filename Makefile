@@ -20,9 +20,9 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# make compare MODELS='a.onnx b.onnx' IMAGES=folder
+# make compare MODELS='a.onnx b.onnx' DATA=folder
 compare: .venv/.installed .venv-peer/.installed
-	$(BIN)/python benchmarks/against_ultralytics.py --peer-python .venv-peer/bin/python --images $(IMAGES) $(MODELS)
+	$(BIN)/python benchmarks/against_ultralytics.py --peer-python .venv-peer/bin/python --data $(DATA) $(MODELS)
 
 # make compare-training DATA=folder
 compare-training: .venv/.installed .venv-peer/.installed

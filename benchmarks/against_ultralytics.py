@@ -1,4 +1,4 @@
-"""aeroedge beside Ultralytics on the CPU, in one run: the same ONNX file and frames, each side's defaults."""
+"""aeroedge beside Ultralytics on the CPU, in one run: the same ONNX file and frames. We build with --val."""
 
 import argparse
 import json
@@ -16,9 +16,12 @@ import numpy as np
 
 import aeroedge
 from aeroedge.benchmark.timing import time_interleaved
-from aeroedge.evaluation.agreement import count_matched
+from aeroedge.evaluation.classes import map_classes
+from aeroedge.evaluation.matching import match
+from aeroedge.evaluation.scores import score
+from aeroedge.video.sources import Images
 
-FRAMES, CALLS, STARTS = 20, 200, 5
+FRAMES, CALLS, STARTS = 20, 100, 5
 OURS, PEER = "aeroedge", "ultralytics"
 
 
@@ -39,8 +42,8 @@ def started(command):
         yield ask, json.loads(line) | {"start_s": time.perf_counter() - began}
 
 
-def measure(commands, frames, images):
-    """Each side's answers, and how many of the peer's boxes we match, of how many."""
+def measure(commands, frames, dataset, class_names):
+    """Each side's answers, and its mAP50-95."""
     answers = {side: {"starts": [], "calls": []} for side in commands}
     for _ in range(STARTS + 1):  # the first only fills the disk cache
         for side, command in commands.items():
@@ -54,21 +57,22 @@ def measure(commands, frames, images):
             by_number[side][number] = asks[side](frames[number % len(frames)])
 
         time_interleaved({side: partial(call, side) for side in asks}, CALLS)
-        matched = total = 0
-        for path in images:
-            theirs, ours = (detections_of(asks[side](path)) for side in (PEER, OURS))
-            matched, total = matched + count_matched(theirs, ours, 0.95), total + len(theirs)
+        classes = map_classes(class_names, dataset.class_names, None, needed=())
+        samples, ap = dataset.with_classes(classes.names, classes.from_data).samples, {}
+        for side, ask in asks.items():
+            matches = [match(one, classes.apply(detections_of(ask(f"?{one.path}")))) for one in samples]
+            ap[side] = 100 * score(matches, classes.names).map50_95
     for side in answers:
         answers[side] = {"starts": answers[side]["starts"][1:], "calls": list(by_number[side].values())}
-    return answers, matched, total
+    return answers, ap
 
 
 def detections_of(answer):
     xyxy, confidence, class_id = map(np.array, answer["boxes"])
-    return aeroedge.Detections(xyxy.reshape(-1, 4), confidence, class_id)
+    return aeroedge.Detections(xyxy.reshape(-1, 4), confidence, class_id.astype(int))
 
 
-def print_table(model, answers, matched, total):
+def print_table(model, answers, ap):
     versions = [f"{side} {answers[side]['starts'][0]['version']}" for side in (OURS, PEER)]
     print(f"\n| {model.name} | {' | '.join(versions)} | Ratio |\n|---|---|---|---|")
     for label, kind, key, digits in [
@@ -79,29 +83,51 @@ def print_table(model, answers, matched, total):
     ]:
         ours, theirs = (np.median([answer[key] for answer in answers[side][kind]]) for side in (OURS, PEER))
         print(f"| {label} | {ours:.{digits}f} | {theirs:.{digits}f} | {theirs / ours:.1f}x |")
-    print(
-        f"| Ultralytics' boxes matched at IoU 0.95 | {matched} | {total} | {matched / max(total, 1):.1%} |", flush=True
-    )
+    print(f"| mAP50-95 | {ap[OURS]:.2f} | {ap[PEER]:.2f} | {ap[OURS] / ap[PEER]:.1%} |", flush=True)
+
+
+def print_rewrites(model, engine, image):
+    """Each rewrite's own gain, on one backend and precision."""
+    frame = aeroedge.ModelOptions(frame_hw=image.shape[:2])
+    builds = {
+        "As exported": partial(aeroedge.build_engine, model),
+        "Shaped like the frame": partial(aeroedge.build_engine, model, options=frame),
+        "And with a sparse head": partial(aeroedge.build_engine, engine, head="sparse"),
+    }
+    with ExitStack() as stack:
+        scratch, contenders = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
+        for name, build in builds.items():
+            detector = stack.enter_context(aeroedge.Detector(build(scratch / name, backend="onnxruntime").path))
+            contenders[name] = lambda _, detector=detector: detector(image)
+        print(
+            "\n" + "; ".join(f"{name}: {np.median(ms):.1f} ms" for name, ms in time_interleaved(contenders, 30).items())
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", type=Path, help="ONNX files exported by Ultralytics")
-    parser.add_argument("--images", required=True, help="a folder of real images")
+    parser.add_argument("models", nargs="+", type=Path, help="ONNX files exported by Ultralytics, or starter")
+    parser.add_argument("--data", required=True, help="a labelled dataset of real images")
     parser.add_argument("--peer-python", required=True, help="a Python that has Ultralytics")
     arguments = parser.parse_args()
-    source, script = aeroedge.open_source(arguments.images), Path(__file__).with_name("contender.py")
+    dataset, script = aeroedge.read_dataset(arguments.data), Path(__file__).with_name("contender.py")
+    source = Images(tuple(sample.path for sample in dataset.samples))
     with tempfile.TemporaryDirectory() as scratch:
         frames = [Path(scratch, f"{frame.index}.bmp") for frame in source.sample(FRAMES)]
         for path, frame in zip(frames, source.sample(FRAMES), strict=True):
             cv2.imwrite(str(path), cv2.resize(frame.planes[0], (1920, 1080)))
         for model in arguments.models:
-            engine = aeroedge.build_engine(model, Path(scratch, "engine"), backend="onnxruntime").path
+            if str(model) == "starter":
+                aeroedge.export("starter", model := Path(scratch, "starter.onnx"))
+            folder = aeroedge.build_engine(model, Path(scratch, "engine"), backend="onnxruntime", val=arguments.data)
+            engine, head = folder.path, folder.manifest.contract.head
             commands = {
                 OURS: [sys.executable, script, OURS, engine, frames[0]],
                 PEER: [arguments.peer_python, script, PEER, model, frames[0]],
             }
-            print_table(model, *measure(commands, frames, source.files))
+            print_table(model, *measure(commands, frames, dataset, head.class_names))
+            print(f"\nOurs is {folder.manifest.contract.input.size_hw[::-1]}, with sparse cells {head.sparse}.")
+            print_rewrites(model, engine, cv2.imread(str(frames[0])))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """One side of against_ultralytics.py, in its own process and environment: contender.py SIDE MODEL FIRST_IMAGE.
 
 It detects in the first image, then in each image whose path arrives on standard input, and answers with a JSON line.
+A path that starts with "?" asks for the unsure detections too, for scoring.
 """
 
 import json
 import re
 import sys
 import time
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 side, model_path, first_image = sys.argv[1:]
@@ -16,7 +17,10 @@ answers, sys.stdout = sys.stdout, sys.stderr  # Ultralytics logs to standard out
 if side == "aeroedge":
     import aeroedge as library
 
-    detect = library.Detector(model_path)
+    opened = lru_cache(partial(library.Detector, model_path))
+
+    def detect(image, unsure):
+        return (opened(confidence=0.001, max_detections=1000) if unsure else opened())(image)
 
     def columns(found):
         return found.xyxy, found.confidence, found.class_id
@@ -26,8 +30,9 @@ else:
 
     model = library.YOLO(model_path, task="detect")
 
-    def detect(image):
-        return model.predict(image, verbose=False, device="cpu")[0].boxes
+    def detect(image, unsure):
+        limits = {"conf": 0.001, "max_det": 1000} if unsure else {}
+        return model.predict(image, verbose=False, device="cpu", **limits)[0].boxes
 
     def columns(found):
         return found.xyxy, found.conf, found.cls
@@ -57,9 +62,9 @@ for name in ("run", "run_with_iobinding"):
 read = lru_cache(maxsize=32)(cv2.imread)
 path = first_image
 while path:
-    image = read(path)
+    image = read(path.removeprefix("?"))
     started = time.perf_counter()
-    found = detect(image)
+    found = detect(image, path.startswith("?"))
     total_ms = (time.perf_counter() - started) * 1e3
     answer = {
         "version": library.__version__,

@@ -37,8 +37,11 @@ def report(folder, image, calls):
         latency_ms = time_interleaved(contenders, calls)
         latency_ms[streamed] /= STREAMED
         manifest, graph = folder.manifest, "one CUDA graph" if detector.uses_cuda_graph else "no CUDA graph"
-        print(f"{manifest.name}, {manifest.precision}, {manifest.backend} on {manifest.gpu.name}, {graph}, ", end="")
-        print(f"{len(detector(image))} boxes a frame.\n")
+        (height, width), sparse = manifest.contract.input.size_hw, manifest.contract.head.sparse
+        print(
+            f"\n{manifest.name} at {width}x{height}, {f'sparse {sparse}' if sparse else 'dense'}, {manifest.precision},"
+        )
+        print(f"{manifest.backend} on {manifest.gpu.name}, {graph}, {len(detector(image))} boxes a frame.\n")
     print("| 1080p frame to boxes | p50 ms | p99 ms | Over the bare network, ms |\n|---|---|---|---|")
     for name, times in latency_ms.items():
         p50, p99 = np.percentile(times, [50, 99])
@@ -56,7 +59,15 @@ def main():
         image = cv2.resize(next(iter(aeroedge.open_source(arguments.image))).planes[0], SIZE_HW[::-1])
     backend = "tensorrt" if any(map(importlib.util.find_spec, ("tensorrt", "tensorrt_rtx"))) else "torch-cuda"
     with tempfile.TemporaryDirectory() as scratch:
-        report(aeroedge.build_engine(arguments.model, Path(scratch, "engine"), backend=backend), image, arguments.calls)
+        cv2.imwrite(str(sample := Path(scratch, "frame.bmp")), image)  # it shapes the input, and sizes a sparse head
+        engine = Path(scratch, "engine")
+        report(
+            aeroedge.build_engine(arguments.model, engine, backend=backend, calibration=sample), image, arguments.calls
+        )
+        try:
+            report(aeroedge.build_engine(engine, backend=backend, head="sparse"), image, arguments.calls)
+        except aeroedge.ModelError as error:
+            print(f"\nWith a sparse head: {error}")
 
 
 if __name__ == "__main__":

@@ -17,9 +17,16 @@ STORED = Path(__file__).parent / "stored"
 ENGINE = STORED / "engine-v1"
 
 
-def test_a_version_1_manifest_is_read_whole():
-    stored = json.loads((ENGINE / "manifest.json").read_text())
-    assert stored.items() <= json.loads(msgspec.json.encode(inspect_engine(ENGINE))).items()
+@pytest.mark.parametrize("folder", [ENGINE, STORED / "engine-v2"])
+def test_a_manifest_is_read_whole(folder):
+    stored = json.loads((folder / "manifest.json").read_text())
+    assert stored.items() <= json.loads(msgspec.json.encode(inspect_engine(folder))).items()
+
+
+def test_a_version_2_folder_runs_sparse_and_is_gated_again_on_its_check_frames():
+    rebuilt = build_engine(STORED / "engine-v2", "rebuilt", precision="fp16", head="dense")
+    assert (rebuilt.manifest.gate.verdict, rebuilt.manifest.gate.frames) == ("pass", "the folder's 5 check frames")
+    assert_close(Detector(STORED / "engine-v2")(scene()), Detector(rebuilt.path)(scene()))
 
 
 @pytest.mark.parametrize("calibration", [None, STORED / "table-v1.cache"])

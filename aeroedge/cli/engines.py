@@ -10,6 +10,7 @@ from aeroedge.cli.model_options import with_model_options
 from aeroedge.cli.options import BuildBackend, Engine, RunBackend, choice
 from aeroedge.cli.output import out, print_json, print_manifest, progress_bars
 from aeroedge.compiler.defaults import DEFAULT_MAX_FRAMES, DEFAULT_WORKSPACE_MB
+from aeroedge.core.manifest import CHECK_FRAMES
 from aeroedge.models.catalog import CATALOG
 from aeroedge.runtime.backends.select import CPU_BACKENDS
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS
@@ -65,9 +66,14 @@ def build_engine(
     model: Model,
     options: Any,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The engine folder (engines/NAME).")] = None,
-    precision: Annotated[str, typer.Option(help="fp32, fp16 or int8; auto is fp16 on a GPU, fp32 on a CPU.")] = "auto",
+    precision: Annotated[
+        str, typer.Option(help="fp32, fp16 or int8; auto is the fastest that passes the gate.")
+    ] = "auto",
     calibration: Annotated[Path | None, typer.Option(help="A folder of images, a video, or a table.")] = None,
+    val: Annotated[Path | None, typer.Option(help="A labelled dataset, on which the engine must keep its AP.")] = None,
     backend: BuildBackend = "auto",
+    head: Annotated[str, typer.Option(help="dense or sparse; auto times both, given frames.")] = "auto",
+    check_frames: Annotated[bool, typer.Option(help="Keep 16 of your frames in the folder, to gate rebuilds.")] = True,
     weights: Weights = None,
     max_frames: MaxFrames = DEFAULT_MAX_FRAMES,
     workspace_mb: Annotated[int, typer.Option(help="The most scratch memory for TensorRT.")] = DEFAULT_WORKSPACE_MB,
@@ -80,7 +86,10 @@ def build_engine(
             output,
             precision=choice(precision),
             backend=choice(backend),
+            head=choice(head),
             calibration=calibration,
+            val=val,
+            check_frames=check_frames,
             weights=weights,
             options=options,
             max_frames=max_frames,
@@ -92,6 +101,8 @@ def build_engine(
     print_manifest(manifest)
     out.print(f"Built {folder.path} in {manifest.build_s:.1f} s.")
     _say_if_untrained(model)
+    if CHECK_FRAMES in manifest.sha256:
+        out.print(f"{CHECK_FRAMES} holds some of your frames. To share the folder without them: --no-check-frames")
     if manifest.cpu_fallback:
         out.print("No NVIDIA GPU was found, so this engine is for ONNX Runtime on the CPU.")
         out.print(f"For TensorRT, copy the folder to a machine with a GPU and run: aeroedge build-engine {folder.path}")
@@ -133,7 +144,8 @@ def detect(
     )
     if summary.truncated_frames:
         out.print(
-            f"{summary.truncated_frames} frame(s) were cut at {max_detections} detections. Raise --max-detections."
+            f"{summary.truncated_frames} frame(s) held more objects than were returned. Raise --max-detections; "
+            "or, if the engine's head is sparse, build it on busier frames or with --head dense."
         )
     written = [str(path) for path in (jsonl, video, images) if path]
     out.print(f"Wrote {', '.join(written)}." if written else "To keep the results, add --jsonl, --video or --images.")

@@ -21,8 +21,12 @@ def _option(help_text: str, metavar: str, *names: str) -> Any:
 
 
 def _parse(
-    size: Annotated[str | None, _option("Input size, unless the ONNX fixes it: 640 or 640x384.", "WxH")] = None,
+    size: Annotated[
+        str | None, _option("The input's long side, as 960, or its exact size, as 640x384.", "N|WxH")
+    ] = None,
+    frame: Annotated[str | None, _option("The camera's frame, as 1920x1080. The input takes its shape.", "WxH")] = None,
     class_names: Annotated[str | None, _option("car,bus,... or a text file with a name a line.", "NAMES")] = None,
+    classes: Annotated[str | None, _option("Keep only these classes, in this order.", "NAMES")] = None,
     channel_order: Annotated[str | None, _option("The order that the network takes (rgb).", "rgb|bgr")] = None,
     scale: Annotated[str | None, _option("Pixels are multiplied by this first (1/255).", "X")] = None,
     mean: Annotated[str | None, _option("Then this is subtracted (0).", "A,B,C")] = None,
@@ -35,9 +39,11 @@ def _parse(
 ) -> "ModelOptions":
     from aeroedge.compiler.options import ModelOptions
 
-    fields = {
-        "size_hw": size_hw_of(size),
+    fields: dict[str, Any] = {
+        "long_side" if size and size.strip().isdecimal() else "size_hw": size and _size(size),
+        "frame_hw": frame and numbers("--frame", frame, 2, int)[::-1],
         "class_names": class_names and _names(class_names),
+        "classes": classes and _names(classes),
         "channel_order": channel_order and channel_order.lower(),
         "scale": scale and numbers("--scale", scale, 1, _real)[0],
         "mean": mean and numbers("--mean", mean, 3, _real),
@@ -65,6 +71,10 @@ def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def _size(text: str) -> Any:
+    return int(text) if text.strip().isdecimal() else size_hw_of(text)
+
+
 def _real(text: str) -> float:
     return float(Fraction(text))
 
@@ -78,4 +88,4 @@ def _names(text: str) -> tuple[str, ...]:
             raise InputError(f"Cannot read class names from {text}: {error}. Give a UTF-8 file.") from error
     if names := tuple(name.strip() for name in text.split(separator) if name.strip()):
         return names
-    raise InputError("--class-names names no class. Give car,bus,... or a file with a name on each line.")
+    raise InputError("The list names no class. Give car,bus,... or a file with a name on each line.")

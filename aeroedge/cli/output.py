@@ -59,6 +59,9 @@ def print_manifest(manifest: Manifest) -> None:
         precision += f"; {len(manifest.fp32_for_range)} layers stay FP32 for their range"
     names = ", ".join(head.class_names[:8]) + (", ..." if len(head.class_names) > 8 else "")
     cells = f"strides {', '.join(map(str, head.strides))}" if head.strides else "the model's own decoding"
+    if head.sparse:
+        cells = f"sparse ({', '.join(map(str, head.sparse))} at {cells})"
+    was_hw, gate = manifest.reshaped_from_hw, manifest.gate
     rows = {
         "Model": manifest.name,
         "Backend": f"{TITLES[plan.library]} {plan.version}, {plan.typing} typing" if plan else manifest.backend,
@@ -66,12 +69,16 @@ def print_manifest(manifest: Manifest) -> None:
         "Built on": ", ".join([manifest.platform, *([manifest.gpu.name] if manifest.gpu else [])]),
         "Input": f"{spec.size_hw[1]}x{spec.size_hw[0]} {spec.channel_order.upper()}, scale {spec.scale:.6g}, "
         f"mean {spec.mean}, std {spec.std}, padding {spec.pad_color}",
+        "Reshaped": was_hw and f"from {was_hw[1]}x{was_hw[0]}; the float model below has the new shape too",
         "Head": f"{head.cell_count} cells, {cells}, {'needs NMS' if head.needs_nms else 'NMS-free'}",
         "Classes": f"{len(head.class_names)}: {names}",
         "Calibration": manifest.calibration_frames and f"{manifest.calibration_frames} frames",
         "Checked": check and check.ran,
         "Against float": check
         and f"logits {check.logit_error:.1%} and distances {check.distance_error:.1%} off, on {check.frames}",
+        "Accuracy": "\n".join([f"{gate.verdict}, on {gate.frames}", *map(str, gate.measures)])
+        if gate
+        else _ungated(manifest),
         "Files": ", ".join(manifest.sha256),
     }
     table = Table.grid(padding=(0, 2))
@@ -81,3 +88,15 @@ def print_manifest(manifest: Manifest) -> None:
         if value:
             table.add_row(label, str(value))
     out.print(table, soft_wrap=False)
+    if len(manifest.attempts) > 1:
+        attempts = [
+            [one.candidate, one.outcome, f"{one.latency_ms:.2f}" if one.latency_ms else "-"]
+            for one in manifest.attempts
+        ]
+        print_table([["Candidate", "Outcome", "ms a frame"], *attempts], text_columns=2)
+
+
+def _ungated(manifest: Manifest) -> str:
+    if (manifest.backend, manifest.precision, manifest.contract.head.sparse) == ("onnxruntime", "fp32", ()):
+        return "this engine is the float model"
+    return "not measured, for want of frames: pass --val or --calibration"

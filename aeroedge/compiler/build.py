@@ -1,47 +1,41 @@
 """Making an engine folder."""
 
-import itertools
+import shutil
 import time
-from contextlib import suppress
-from importlib import metadata
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 import numpy as np
-import onnx
 
-from aeroedge.compiler import graphs
-from aeroedge.compiler.calibration import CalibrationData, int8_inputs, measure_table
-from aeroedge.compiler.check import check_engine
+from aeroedge.compiler.candidates import Candidate, choose_engine
+from aeroedge.compiler.check import vet_engine
 from aeroedge.compiler.defaults import DEFAULT_MAX_FRAMES, DEFAULT_WORKSPACE_MB
-from aeroedge.compiler.options import ModelOptions, metadata_of
-from aeroedge.compiler.precision import PrecisionPlan, plan_precision
-from aeroedge.compiler.source import Source, load_source, name_of
-from aeroedge.compiler.table import CalibrationTable, is_table, read_table, table_bytes
+from aeroedge.compiler.evidence import Evidence, gather_evidence
+from aeroedge.compiler.gate import Judge
+from aeroedge.compiler.options import ModelOptions
+from aeroedge.compiler.source import load_source, name_of
 from aeroedge.compiler.target import Target, choose_target
 from aeroedge.compiler.tensorrt_builder import PlanBuilder, default_timing_cache
+from aeroedge.compiler.writer import FolderWriter
 from aeroedge.core.errors import InputError
 from aeroedge.core.files import sha256_of, to_json, whole_folder
 from aeroedge.core.manifest import (
+    CHECK_FRAMES,
     FILE_NAMES,
     MANIFEST,
     MODEL,
-    PLAN,
     SOURCE,
     TABLE,
     Backend,
     EngineFolder,
-    Manifest,
-    Plan,
     Precision,
 )
 from aeroedge.core.progress import Progress, silent
-from aeroedge.core.version import VERSION
-from aeroedge.runtime import machine
-from aeroedge.runtime.backends.select import CPU_BACKENDS
+from aeroedge.data.folder import read_dataset
 
-_CHECK_FRAMES = 4
+HeadChoice = Literal["auto", "dense", "sparse"]
 
 
 def build_engine(
@@ -50,7 +44,10 @@ def build_engine(
     *,
     precision: Precision | Literal["auto"] = "auto",
     backend: Backend | Literal["auto"] = "auto",
+    head: HeadChoice = "auto",
     calibration: str | Path | None = None,
+    val: str | Path | None = None,
+    check_frames: bool = True,
     weights: str | Path | None = None,
     options: ModelOptions | None = None,
     max_frames: int = DEFAULT_MAX_FRAMES,
@@ -61,7 +58,7 @@ def build_engine(
     """Build `model` (starter, a checkpoint, an ONNX file, module:factory or an engine folder) for this machine.
 
     `output` defaults to engines/NAME; an engine folder is rebuilt in place. `calibration` is an image folder, a video
-    or a table. If anything fails, a folder already at `output` is left as it was.
+    or a table, and `val` a labelled dataset. If anything fails, a folder already at `output` is left as it was.
     """
     started = time.perf_counter()
     rebuilt = EngineFolder.open(model) if Path(model).is_dir() else None
@@ -70,33 +67,63 @@ def build_engine(
     _check_output(output, model)
     if workspace_mb < 1:
         raise InputError(f"The workspace is {workspace_mb} MB. It must be 1 or more.")
-    target = choose_target(backend, precision)
+    if head not in get_args(HeadChoice):
+        raise InputError(f"Unknown head {head!r}. Use {', '.join(get_args(HeadChoice))}.")
+    target, options = choose_target(backend, precision), options or ModelOptions()
+    labelled = read_dataset(val) if val else None
     source = load_source(model, weights, options, progress)
-    if not calibration and rebuilt and TABLE in rebuilt.manifest.sha256:
-        calibration = rebuilt.file(TABLE)
-    if not calibration and precision == "int8":
-        raise InputError(
-            "INT8 needs calibration. Pass --calibration with a folder of images, a video, "
-            "or a table from aeroedge calibrate."
-        )
+    builder = None
+    if target.library:
+        timings = Path(timing_cache or default_timing_cache(target.library, target.gpu))
+        builder = PlanBuilder(target.library, workspace_mb, timings, progress)
 
     with whole_folder(output, FILE_NAMES) as draft:
-        table, data = (
-            _calibrate(source, Path(calibration), max_frames, output, progress) if calibration else (None, None)
-        )
-        layers = plan_precision(source, target.precision, table)
-        builder = None
-        if target.library:
-            timings = Path(timing_cache or default_timing_cache(target.library, target.gpu))
-            builder = PlanBuilder(target.library, workspace_mb, timings, progress)
-        plan = _write_files(draft, source, table, layers, target, builder)
-        manifest = _manifest(draft, name, source, table, layers, target, plan)
-        progress("Checking the engine", 0, None)
-        check = check_engine(EngineFolder(draft, manifest), source, *_check_inputs(source, data))
-        progress("Checking the engine", 1, 1)
-        manifest = msgspec.structs.replace(manifest, check=check, build_s=round(time.perf_counter() - started, 1))
+        frames = Path(calibration) if calibration else None
+        evidence = gather_evidence(source, options, frames, labelled, rebuilt, max_frames, output / TABLE, progress)
+        source, trial = evidence.source, evidence.trial
+        judge = Judge(source, trial, progress) if trial else None
+        counts = [*evidence.busiest_cells, *([judge.busiest_cells] if judge else [])]
+        busiest_cells = tuple(np.max(np.array(counts), axis=0).tolist()) if counts else ()
+        candidates = _candidates(target, precision, head, evidence, bool(busiest_cells))
+        (scratch := draft / "candidates").mkdir()
+        write = FolderWriter(name, source, evidence.table, busiest_cells, target, builder, scratch).write
+        vet = partial(vet_engine, evidence=evidence, judge=judge, progress=progress)
+        chosen = choose_engine(candidates, write, vet, next(trial.sample(1)) if trial else None, progress)
+        for path in chosen.path.iterdir():
+            path.rename(draft / path.name)
+        shutil.rmtree(scratch)
+        sha256 = chosen.manifest.sha256
+        if trial and check_frames:
+            if trial.stored_at:  # as they are: JPEG loses a little each time
+                shutil.copyfile(trial.stored_at, draft / CHECK_FRAMES)
+            else:
+                trial.save_check_frames(draft / CHECK_FRAMES, source.contract.input)
+            sha256 = sha256 | {CHECK_FRAMES: sha256_of(draft / CHECK_FRAMES)}
+        build_s = round(time.perf_counter() - started, 1)
+        manifest = msgspec.structs.replace(chosen.manifest, sha256=sha256, build_s=build_s)
         (draft / MANIFEST).write_bytes(to_json(manifest))
     return EngineFolder(output, manifest)
+
+
+def _candidates(target: Target, precision: str, head: HeadChoice, evidence: Evidence, sized: bool) -> list[Candidate]:
+    """Simplest first. What the user has not asked for is tried only where it can be both timed and gated."""
+    if precision == "int8" and not evidence.table:
+        raise InputError(
+            "INT8 needs calibration at this input size. Pass --calibration with a folder of images, a video, "
+            "or a table from aeroedge calibrate."
+        )
+    if head == "sparse" and not sized:
+        raise InputError(
+            "A sparse head is sized from real frames, and needs a model with strides. Pass --calibration or --val."
+        )
+    explores = bool(evidence.trial) and bool(target.gpu or not target.library)
+    precisions = [target.precision]
+    # Only labels show a loss as small as 1%, and only TensorRT does more than simulate INT8.
+    is_labelled = evidence.trial and evidence.trial.labelled
+    if precision == "auto" and explores and is_labelled and evidence.table and target.backend == "tensorrt":
+        precisions.append("int8")
+    heads = [False, True] if head == "auto" and explores and sized else [head == "sparse"]
+    return [Candidate(one, sparse) for one in precisions for sparse in heads]
 
 
 def _check_output(output: Path, model: str | Path) -> None:
@@ -105,78 +132,3 @@ def _check_output(output: Path, model: str | Path) -> None:
         raise InputError(f"{output} exists and is not an engine folder. Give -o a new or empty folder.")
     if Path(model).resolve() in {(output / name).resolve() for name in FILE_NAMES}:
         raise InputError(f"Building into {output} would overwrite {model}. To rebuild it, pass the folder as MODEL.")
-
-
-def _calibrate(
-    source: Source, path: Path, max_frames: int, output: Path, progress: Progress
-) -> tuple[CalibrationTable, CalibrationData | None]:
-    needed = [tensor.name for tensor in int8_inputs(graphs.to_graph(source.model))]
-    if is_table(path):
-        return read_table(path, source, needed), None
-    data = CalibrationData(path, source.contract.input, max_frames)
-    with suppress(InputError, OSError):  # the last build's table serves only for the same model and the same frames
-        if (earlier := read_table(output / TABLE, source, needed)).data_sha256 == data.sha256:
-            return earlier, data
-    return measure_table(source, data, progress), data
-
-
-def _write_files(
-    draft: Path,
-    source: Source,
-    table: CalibrationTable | None,
-    layers: PrecisionPlan,
-    target: Target,
-    builder: PlanBuilder | None,
-) -> Plan | None:
-    plan = None
-    if builder:
-        serialized, model, plan = builder.build(layers)
-        (draft / PLAN).write_bytes(serialized)
-    else:  # a CPU gains nothing from FP16 between its INT8 layers
-        model = layers.model if target.backend in CPU_BACKENDS and layers.int8_layers else layers.typed_model()
-    onnx.helper.set_model_props(model, metadata_of(source.model))
-    onnx.checker.check_model(model, full_check=True)
-    (draft / MODEL).write_bytes(model.SerializeToString())
-    (draft / SOURCE).write_bytes(source.model.SerializeToString())
-    if table:
-        (draft / TABLE).write_bytes(table_bytes(table))
-    return plan
-
-
-def _manifest(
-    draft: Path,
-    name: str,
-    source: Source,
-    table: CalibrationTable | None,
-    layers: PrecisionPlan,
-    target: Target,
-    plan: Plan | None,
-) -> Manifest:
-    versions = {"aeroedge": VERSION}
-    for package in ("onnx", "onnxsim", "onnxruntime", "onnxruntime-gpu", "cuda-bindings"):
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return Manifest(
-        name=name,
-        model_sha256=source.sha256,
-        contract=source.contract,
-        precision=target.precision,
-        backend=target.backend,
-        cpu_fallback=target.cpu_fallback,
-        platform=machine.platform_name(),
-        gpu=target.gpu,
-        plan=plan,
-        versions=versions,
-        sha256={path.name: sha256_of(path) for path in sorted(draft.iterdir())},
-        convolutions=layers.convolutions,
-        int8_convolutions=len(layers.int8_layers),
-        fp32_for_range=layers.out_of_range,
-        calibration_frames=table.frames if table else None,
-    )
-
-
-def _check_inputs(source: Source, data: CalibrationData | None) -> tuple[list[np.ndarray], str]:
-    if data is None:
-        return [next(graphs.probe_inputs(source.contract.input))], "a generated pattern"
-    inputs = [images.copy() for images in itertools.islice(data, _CHECK_FRAMES)]
-    return inputs, f"{len(inputs)} of the calibration frames"

@@ -14,36 +14,50 @@ from aeroedge.compiler.graphs import Graph, Tensor, add_node
 from aeroedge.compiler.options import ModelOptions
 from aeroedge.compiler.quantize import int8_convolutions
 from aeroedge.compiler.source import Source, load_source
+from aeroedge.compiler.sparse import count_fired
 from aeroedge.compiler.table import CACHE_SUFFIX, CalibrationTable, table_bytes, tie_of
+from aeroedge.compiler.trial import shrunk
 from aeroedge.core.contract import InputSpec
 from aeroedge.core.errors import InputError, ModelError, require
 from aeroedge.core.files import refuse_overwriting, sha256_of, whole_file
+from aeroedge.core.frame import Frame
 from aeroedge.core.progress import Progress, silent
 from aeroedge.runtime.preprocess import Preprocessor
-from aeroedge.video.sources import open_source
+from aeroedge.video.sampling import spread
+from aeroedge.video.sources import FrameSource, open_source
 
+_MOST_HELD_OUT = 32
 _LEAST_CONTRAST = 2.0  # grey levels of standard deviation; under this a frame is a lens cap or a fade
 
 
 class CalibrationData:
-    """Frames spread evenly over a folder or a video, as the runtime would hand them to the network."""
+    """Frames spread evenly over a folder or a video. A few among them are held out, to try the engine on."""
 
-    def __init__(self, path: Path, spec: InputSpec, max_frames: int) -> None:
+    def __init__(self, frames: FrameSource, path: Path, spec: InputSpec, max_frames: int) -> None:
         if max_frames < 1:
             raise InputError(f"The number of calibration frames is {max_frames}. It must be 1 or more.")
+        held_count = min(_MOST_HELD_OUT, len(frames) // 5)
         self._path, self._spec = path, spec
-        self._source = open_source(path).sample(max_frames)
-        self.count = len(self._source)
+        self._source = frames.sample(max_frames + held_count)
+        self._held = set(spread(len(self._source), held_count))
+        self.count = len(self._source) - held_count
 
     @cached_property
     def sha256(self) -> str:
-        return hashlib.sha256(repr((self.count, list(map(sha256_of, self._source.files)))).encode()).hexdigest()
+        files = list(map(sha256_of, self._source.files))
+        return hashlib.sha256(repr((self.count, len(self._held), files)).encode()).hexdigest()
+
+    def held_out(self) -> list[np.ndarray]:
+        return shrunk(self._frames(held=True), self._spec)
+
+    def _frames(self, held: bool) -> Iterator[Frame]:
+        return (frame for position, frame in enumerate(self._source) if (position in self._held) == held)
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        """Each input is the same buffer, filled again. Blank frames are left out."""
+        """As the runtime would hand them to the network: one buffer, filled again. Blank frames are left out."""
         preprocess, gain = Preprocessor(self._spec), self._spec.gain_bias_pad()[0]
         usable = False
-        for frame in self._source:
+        for frame in self._frames(held=False):
             (_, (height, width), top, left) = preprocess(frame)
             content = preprocess.images[0, :, top : top + height : 4, left : left + width : 4]
             if (content.std(axis=(1, 2)) / gain).max() >= _LEAST_CONTRAST:
@@ -71,8 +85,10 @@ def calibrate(
     refuse_overwriting(output, [model, data, weights])
     as_cache = output.suffix.lower() == CACHE_SUFFIX
     with whole_file(output) as draft:
-        source = load_source(model, weights, options, progress)
-        frames = CalibrationData(Path(data), source.contract.input, max_frames)
+        source, footage = load_source(model, weights, options, progress), open_source(data)
+        if not Path(model).is_dir():
+            source = source.shaped_like([footage], options or ModelOptions())
+        frames = CalibrationData(footage, Path(data), source.contract.input, max_frames)
         # TensorRT's own calibration wants a range for every tensor, outputs included.
         table = measure_table(source, frames, progress, every_tensor=as_cache)
         draft.write_bytes(table_bytes(table, as_cache))
@@ -90,10 +106,13 @@ def measure_table(
     wanted = _activations(graph) if every_tensor else int8_inputs(graph)
     cv2 = require("cv2", "opencv")
     histograms = np.zeros((len(wanted), BINS))
-    run, frames = graphs.runner(graph, wanted), 0
+    run, frames = graphs.runner(graph, [*wanted, graph.outputs[0]]), 0
+    busiest_cells = np.zeros(len(source.contract.head.strides), int)
     for images in _counted(data, "Calibrating: histograms", progress):
         frames += 1
-        for histogram, tensor, values in zip(histograms, wanted, run(images), strict=True):
+        *activations, logits = run(images)
+        busiest_cells = np.maximum(busiest_cells, count_fired(logits, source.contract))
+        for histogram, tensor, values in zip(histograms, wanted, activations, strict=True):
             # Binning both signs and folding saves a pass for |x|. The top edge is exclusive, hence the margin.
             limit = (peaks[tensor.name] or 1) * 1.0001
             signed = cv2.calcHist([values.reshape(1, -1)], [0], None, [2 * BINS], [-limit, limit]).ravel()
@@ -106,6 +125,8 @@ def measure_table(
         frames=frames,
         ranges=ranges,
         peaks=peaks,
+        size_hw=source.contract.input.size_hw,
+        busiest_cells=tuple(busiest_cells.tolist()),
     )
 
 

@@ -1,22 +1,32 @@
 """Holding a finished engine against the float model, before it is installed.
 
-This catches a broken engine: an overflow, a wrong table, a miscompiled layer. It does not measure accuracy.
+Its raw outputs show a broken engine: an overflow, a wrong table, a miscompiled layer. The gate then measures accuracy.
 """
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import msgspec
 import numpy as np
 import onnx
 
+from aeroedge.compiler import graphs
+from aeroedge.compiler.candidates import Candidate
+from aeroedge.compiler.evidence import Evidence
+from aeroedge.compiler.gate import Judge
 from aeroedge.compiler.half import with_explicit_rounding
-from aeroedge.compiler.source import Source
+from aeroedge.core.contract import Contract, boxes_xyxy
 from aeroedge.core.errors import ModelError
-from aeroedge.core.manifest import MODEL, Check, EngineFolder
+from aeroedge.core.manifest import MODEL, Check, EngineFolder, Manifest
+from aeroedge.core.progress import Progress
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.backends.onnxruntime import cpu_network
 from aeroedge.runtime.backends.select import CPU_BACKENDS, host_network
+from aeroedge.video.sampling import spread
 
+Outputs = Sequence[np.ndarray]
+_CHECK_FRAMES, _SPARSE_CELLS = 4, 200
 # FP32 allows for a GPU's TF32. docs/engines.md gives typical values.
 ERROR_LIMITS = {"fp32": 0.01, "fp16": 0.1, "int8": 0.3}
 _REMEDIES = {
@@ -26,15 +36,42 @@ _REMEDIES = {
 }
 
 
-def check_engine(folder: EngineFolder, source: Source, inputs: list[np.ndarray], described: str) -> Check:
-    reference = cpu_network(source.model.SerializeToString())
-    expected = [np.concatenate(parts) for parts in zip(*map(reference, inputs), strict=True)]
-    if not all(np.isfinite(values).all() for values in expected):
-        raise ModelError("The float model itself gives NaN or infinity. Check its weights, --scale, --mean and --std.")
+def vet_engine(
+    folder: EngineFolder, candidate: Candidate, evidence: Evidence, judge: Judge | None, progress: Progress
+) -> EngineFolder:
+    """The folder, with what was measured in its manifest. Raises ModelError if it must not be installed."""
+    manifest, gate = folder.manifest, None
+    progress("Checking the engine", 0, None)
     with _finished_network(folder) as (network, ran):
-        found = [np.concatenate(parts) for parts in zip(*map(network, inputs), strict=True)]
-    errors = [_relative_error(*pair) for pair in zip(found, expected, strict=True)]
-    precision = folder.manifest.precision
+        check = _check_outputs(network, ran, manifest, evidence)
+        progress("Checking the engine", 1, 1)
+        is_the_float_model = (manifest.backend, *candidate) == ("onnxruntime", "fp32", False)
+        if judge and not is_the_float_model:
+            gate = judge.judge(network, manifest.contract, str(candidate))
+    if gate and gate.verdict == "fail":
+        lost = "; ".join(str(one) for one in gate.measures if one.high < one.limit)
+        raise ModelError(
+            f"The {manifest.precision} engine was not installed: on {gate.frames}, against the float model, it has "
+            f"{lost}.\n{_REMEDIES[manifest.precision]}{' Or use --head dense.' * candidate.sparse}"
+        )
+    return EngineFolder(folder.path, msgspec.structs.replace(manifest, check=check, gate=gate))
+
+
+def _check_outputs(network: HostNetwork, ran: str, manifest: Manifest, evidence: Evidence) -> Check:
+    source, precision = evidence.source, manifest.precision
+    inputs, described = [next(graphs.probe_inputs(source.contract.input))], "a generated pattern"
+    if evidence.data:
+        inputs = [images.copy() for images in itertools.islice(evidence.data, _CHECK_FRAMES)]
+        described = f"{len(inputs)} of the calibration frames"
+    expected, found = (list(map(one, inputs)) for one in (cpu_network(source.model.SerializeToString()), network))
+    if not all(np.isfinite(values).all() for outputs in expected for values in outputs):
+        raise ModelError("The float model itself gives NaN or infinity. Check its weights, --scale, --mean and --std.")
+    if manifest.contract.head.sparse:
+        pairs = [_at_the_same_cells(*pair, manifest.contract) for pair in zip(found, expected, strict=True)]
+        found, expected = ([pair[side] for pair in pairs] for side in (0, 1))
+    errors = [
+        _relative_error(*(np.concatenate([one[at] for one in side]) for side in (found, expected))) for at in (0, 1)
+    ]
     if not np.max(errors) <= ERROR_LIMITS[precision]:
         problem = f"is off by {np.max(errors):.0%}" if np.isfinite(errors).all() else "overflows"
         raise ModelError(
@@ -44,13 +81,24 @@ def check_engine(folder: EngineFolder, source: Source, inputs: list[np.ndarray],
     return Check(ran, described, *errors)
 
 
+def _at_the_same_cells(found: Outputs, expected: Outputs, contract: Contract) -> tuple[Outputs, Outputs]:
+    """Some of a sparse head's cells, and the dense head's that have the nearest boxes, both as the dense head gives."""
+    cells = contract.dense().cells()
+    dense_xyxy = boxes_xyxy(expected[1][0], cells)
+    rows = spread(contract.head.cell_count - 1, _SPARSE_CELLS)
+    xyxy = boxes_xyxy(found[1][0], contract.cells())[:, rows]
+    nearest = [np.abs(dense_xyxy - box[:, None]).sum(axis=0).argmin() for box in xyxy.T]
+    distances = expected[1][..., nearest] + (xyxy - dense_xyxy[:, nearest]) * [[-1], [-1], [1], [1]] / cells[2, nearest]
+    return [found[0][..., rows], distances], [output[..., nearest] for output in expected]
+
+
 def _relative_error(found: np.ndarray, expected: np.ndarray) -> float:
     if not np.isfinite(found).all():
         return np.inf
     # The floor serves untrained models, whose outputs hardly vary.
-    spread = max(expected.std(dtype=np.float64), 0.05 * np.abs(expected).mean(dtype=np.float64), 1e-6)
+    usual = max(expected.std(dtype=np.float64), 0.05 * np.abs(expected).mean(dtype=np.float64), 1e-6)
     # The median, because cells in the padding all err together and say nothing about the picture.
-    return float(np.median(np.abs(found - expected)) / spread)
+    return float(np.median(np.abs(found - expected)) / usual)
 
 
 @contextmanager

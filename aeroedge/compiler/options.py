@@ -8,6 +8,7 @@ import onnx
 
 from aeroedge.core.contract import ChannelOrder, Contract, InputSpec, Triple, check_input_size, names_in_order
 from aeroedge.core.errors import InputError, ModelError
+from aeroedge.core.letterbox import fit, fitting_size_hw
 
 Layout = Literal["xywh", "xyxy", "xywh-objectness"]
 DEFAULT_SIZE_HW = (640, 640)
@@ -18,12 +19,15 @@ class ModelOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     """Each field left at None comes from the model's metadata, or else has YOLO's usual value."""
 
     size_hw: tuple[int, int] | None = None
+    long_side: int | None = None  # in place of size_hw: the short side follows the frame, or else the model
+    frame_hw: tuple[int, int] | None = None  # the camera's; only its proportions matter
     channel_order: ChannelOrder | None = None
     scale: float | None = None
     mean: Triple | None = None
     std: Triple | None = None
     pad_color: tuple[int, int, int] | None = None
     class_names: tuple[str, ...] | None = None
+    classes: tuple[str, ...] | None = None  # those to keep
     layout: Layout | None = None  # for a model that decodes its boxes in a way of its own
     needs_nms: bool | None = None
     strides: tuple[int, ...] | None = None  # for a model that returns logits and distances
@@ -35,7 +39,27 @@ class ModelOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
         except (msgspec.ValidationError, TypeError) as error:
             raise InputError(f"A model option is not valid: {error}. docs/models.md lists them.") from error
         check_input_size(merged.size_hw or DEFAULT_SIZE_HW)
+        check_input_size(DEFAULT_SIZE_HW if merged.long_side is None else (merged.long_side,) * 2)
+        if min(merged.frame_hw or (1,)) < 1:
+            raise InputError("The frame has a side of under one pixel. Give the camera's size, as in 1920x1080.")
         return merged
+
+    @property
+    def asks_for_size(self) -> bool:
+        return bool(self.size_hw or self.long_side or self.frame_hw)
+
+    def size_for(self, own_hw: tuple[int, int]) -> tuple[int, int]:
+        """The input size that these options ask of a model whose own is `own_hw`."""
+        if self.size_hw and (self.long_side or self.frame_hw):
+            raise InputError(
+                "An exact size leaves nothing to the frame. With --frame, give --size the long side alone."
+            )
+        if self.size_hw or not (self.long_side or self.frame_hw):
+            return self.size_hw or own_hw
+        long_side = self.long_side or max(own_hw)
+        content_hw = fit(self.frame_hw or own_hw, (long_side, long_side)).content_hw
+        height, width = (min(side, long_side) for side in fitting_size_hw(content_hw))
+        return height, width
 
     def input_spec(self, size_hw: tuple[int, int]) -> InputSpec:
         given: dict[str, Any] = {name: getattr(self, name) for name in InputSpec.__struct_fields__} | {

@@ -13,7 +13,6 @@ import onnx_graphsurgeon as gs
 from aeroedge.compiler.exactness import check_exact
 from aeroedge.compiler.graphs import IR_VERSION, OPSET, add_node
 from aeroedge.compiler.half import to_float32
-from aeroedge.compiler.options import DEFAULT_SIZE_HW
 from aeroedge.core.contract import InputSpec
 from aeroedge.core.errors import ModelError, first_line
 
@@ -32,10 +31,8 @@ def read_onnx(path: Path) -> onnx.ModelProto:
     return model
 
 
-def input_size_hw(
-    model: onnx.ModelProto, asked: tuple[int, int] | None, noted: tuple[int, int] | None
-) -> tuple[int, int]:
-    """The size to build for: a static model's own; for a dynamic one the user's, or else its metadata's."""
+def fixed_size_hw(model: onnx.ModelProto) -> tuple[int, int]:
+    """The input's height and width, each 0 if it is dynamic."""
     inputs = _inputs(model)
     tensor = inputs[0].type.tensor_type if len(inputs) == 1 else onnx.TypeProto.Tensor()
     sides = [max(side.dim_value, 0) for side in tensor.shape.dim]  # 0 where dynamic
@@ -47,14 +44,7 @@ def input_size_hw(
         )
     if sides[0] > 1:
         raise ModelError(f"The model is fixed to batches of {sides[0]}. Export it with batch=1, or as dynamic.")
-    wanted = asked or noted or DEFAULT_SIZE_HW
-    size_hw = (sides[2] or wanted[0], sides[3] or wanted[1])
-    if asked and asked != size_hw:
-        raise ModelError(
-            f"The model's input is fixed at {size_hw[1]}x{size_hw[0]}, not {asked[1]}x{asked[0]}. "
-            "Leave out --size, or export the model at that size or as dynamic."
-        )
-    return size_hw
+    return sides[2], sides[3]
 
 
 def simplify(model: onnx.ModelProto, spec: InputSpec) -> onnx.ModelProto:

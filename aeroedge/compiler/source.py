@@ -2,7 +2,9 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from shlex import quote
 from typing import TYPE_CHECKING
@@ -13,17 +15,22 @@ import onnx
 from aeroedge.compiler.checkpoints import refuse_ultralytics_checkpoint
 from aeroedge.compiler.head import cut_head
 from aeroedge.compiler.options import DEFAULT_SIZE_HW, ModelOptions, read_metadata
-from aeroedge.compiler.simplify import input_size_hw, read_onnx, simplify
+from aeroedge.compiler.prune import keep_classes
+from aeroedge.compiler.reshape import reshape_input
+from aeroedge.compiler.simplify import fixed_size_hw, read_onnx, simplify
 from aeroedge.core.contract import Contract
 from aeroedge.core.errors import InputError, ModelError, require
 from aeroedge.core.manifest import SOURCE, EngineFolder
 from aeroedge.core.progress import Progress
 from aeroedge.data.formats import visdrone
 from aeroedge.models.catalog import CATALOG, STARTER, checkpoint_path
+from aeroedge.runtime.preprocess import host_size_hw
+from aeroedge.video.sources import FrameSource
 
 if TYPE_CHECKING:
     import torch
 
+_FRAMES_FOR_SHAPE = 24
 _FACTORY = re.compile(r"(?P<module>[\w.]+|.+\.py):(?P<factory>[A-Za-z_]\w*)")
 _ACCEPTED = (
     f"MODEL is {STARTER}, a checkpoint from aeroedge train, a name from aeroedge models, an ONNX file, "
@@ -36,6 +43,22 @@ class Source:
     model: onnx.ModelProto  # simplified FP32, cut to the contract
     contract: Contract
     sha256: str  # of the graph as it was given: the same on every machine, whatever its onnxsim
+    reshaped_from_hw: tuple[int, int] | None = None
+
+    def at_size(self, size_hw: tuple[int, int]) -> "Source":
+        if size_hw == (own_hw := self.contract.input.size_hw):
+            return self
+        return Source(*reshape_input(self.model, self.contract, size_hw), self.sha256, self.reshaped_from_hw or own_hw)
+
+    def shaped_like(self, footage: Iterable[FrameSource], options: ModelOptions) -> "Source":
+        """With an input shaped like these frames, if they agree on one, the user gave none and the graph allows it."""
+        if options.size_hw or options.frame_hw:
+            return self
+        frames = (frame for one in footage for frame in one.sample(_FRAMES_FOR_SHAPE))
+        sizes = {ModelOptions(frame_hw=host_size_hw(frame)).size_for(self.contract.input.size_hw) for frame in frames}
+        with suppress(ModelError):
+            return self.at_size(*sizes) if len(sizes) == 1 else self
+        return self
 
 
 def parse_factory(model: str | Path) -> tuple[str, str] | None:
@@ -57,6 +80,9 @@ def load_source(
     options = (options or ModelOptions()).over(ModelOptions())
     progress("Reading the model", 0, None)
     source = _load(model, weights, options)
+    if options.classes is not None:
+        model_proto, contract = keep_classes(source.model, source.contract, options.classes)
+        source = replace(source, model=model_proto, contract=contract)
     progress("Reading the model", 1, 1)
     return source
 
@@ -76,12 +102,20 @@ def _load(model: str | Path, weights: str | Path | None, options: ModelOptions) 
     if is_ours:
         return _from_checkpoint(model, options)
     if path.is_dir():
-        if options != ModelOptions():
-            raise InputError(f"{path} is an engine folder, whose input and classes are fixed. Build from the model.")
-        folder = EngineFolder.open(path)
-        return Source(read_onnx(folder.file(SOURCE)), folder.manifest.contract, folder.manifest.model_sha256)
+        return _from_folder(EngineFolder.open(path), options)
     _refuse_other_files(path)
     return _from_onnx(read_onnx(path), options)
+
+
+def _from_folder(folder: EngineFolder, options: ModelOptions) -> Source:
+    if msgspec.structs.replace(options, size_hw=None, long_side=None, frame_hw=None, classes=None) != ModelOptions():
+        raise InputError(
+            f"{folder.path} is an engine folder, whose preprocessing and names are fixed. Build from the model."
+        )
+    manifest = folder.manifest
+    contract = manifest.contract.dense()
+    source = Source(read_onnx(folder.file(SOURCE)), contract, manifest.model_sha256, manifest.reshaped_from_hw)
+    return source.at_size(options.size_for(contract.input.size_hw))
 
 
 def _require_torch() -> None:
@@ -97,29 +131,34 @@ def _from_checkpoint(model: str | Path, options: ModelOptions) -> Source:
         checkpoint = Checkpoint.load(path)
     else:
         checkpoint = Checkpoint.untrained(str(model), options.class_names or visdrone.CLASS_NAMES)
-    described = checkpoint.at_size(options.size_hw).description
+    described = checkpoint.at_size(options.size_for(checkpoint.description.input.size_hw)).description
     own = ModelOptions(**msgspec.structs.asdict(described.input), class_names=described.class_names)
-    return _from_module(checkpoint.network.for_inference(), options.over(own))
+    return _from_module(checkpoint.network.for_inference(), _exact(options, described.input.size_hw).over(own))
 
 
 def _from_module(module: "torch.nn.Module", options: ModelOptions) -> Source:
     from aeroedge.compiler import torch_module
 
-    options = options.over(torch_module.options_of(module))
-    spec = options.input_spec(options.size_hw or DEFAULT_SIZE_HW)
+    spec = options.input_spec(options.size_for(DEFAULT_SIZE_HW))
+    options = _exact(options, spec.size_hw).over(torch_module.options_of(module))
     traced, expected = torch_module.trace(module, spec)
     source = _from_onnx(traced, options)
     torch_module.check_export(traced, source.model, source.contract, expected)
     return source
 
 
+def _exact(options: ModelOptions, size_hw: tuple[int, int]) -> ModelOptions:
+    return msgspec.structs.replace(options, size_hw=size_hw, long_side=None, frame_hw=None)
+
+
 def _from_onnx(model: onnx.ModelProto, options: ModelOptions) -> Source:
     noted = read_metadata(model)
-    size_hw = input_size_hw(model, options.size_hw, noted.size_hw)
+    (height, width), usual_hw = fixed_size_hw(model), noted.size_hw or DEFAULT_SIZE_HW
+    wanted_hw = options.size_for((height or usual_hw[0], width or usual_hw[1]))
     options = options.over(noted)
-    spec = options.input_spec(size_hw)
+    spec = options.input_spec((height or wanted_hw[0], width or wanted_hw[1]))
     sha256 = hashlib.sha256(model.graph.SerializeToString()).hexdigest()
-    return Source(*cut_head(simplify(model, spec), spec, options), sha256)
+    return Source(*cut_head(simplify(model, spec), spec, options), sha256).at_size(wanted_hw)
 
 
 def _refuse_other_files(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 import struct
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,6 +19,7 @@ FORMAT_VERSION = 1
 CACHE_SUFFIX = ".cache"
 _CACHE_HEADER = "TRT-100300-EntropyCalibration2"
 _CACHE_TIE = "aeroedge-"  # the format has no room for a hash, so ours is the name of a tensor that no model has
+_CACHE_TIE_LINE = re.compile(_CACHE_TIE + r"(\w+)(?:-(\d+)-(\d+))?")  # the hash, then the height and width
 _REMEDY = "Make a new table with aeroedge calibrate, or pass a folder of images."
 
 
@@ -29,6 +31,8 @@ class CalibrationTable(msgspec.Struct, frozen=True, kw_only=True):
     frames: int | None
     ranges: dict[str, Annotated[float, msgspec.Meta(ge=0)]]  # by tensor: the |value| that maps to 127
     peaks: dict[str, float]  # by tensor: the largest |value| seen, which decides what may be FP16
+    size_hw: tuple[int, int] | None = None  # so that a build can take the input shape that calibration chose
+    busiest_cells: tuple[int, ...] = ()
 
 
 def tie_of(source: Source) -> str:
@@ -39,7 +43,7 @@ def table_bytes(table: CalibrationTable, as_cache: bool = False) -> bytes:
     if not as_cache:
         return to_json(table)
     scales = {name: (limit or 1) / INT8_MAX for name, limit in table.ranges.items()}
-    scales[_CACHE_TIE + table.model_sha256] = 1.0
+    scales[_CACHE_TIE + "-".join(map(str, [table.model_sha256, *(table.size_hw or ())]))] = 1.0
     lines = [_CACHE_HEADER, *(f"{name}: {struct.pack('>f', scale).hex()}" for name, scale in scales.items())]
     return "\n".join([*lines, ""]).encode()
 
@@ -53,21 +57,31 @@ def _is_cache(path: Path) -> bool:
         return file.read(64).lstrip().startswith("TRT-")
 
 
+def _read_untied(path: Path) -> CalibrationTable:
+    if not _is_cache(path):
+        return read_versioned(path, CalibrationTable, FORMAT_VERSION, InputError, _REMEDY)
+    header, scales = read_cache(path)
+    tie = next(filter(None, map(_CACHE_TIE_LINE.fullmatch, scales)), None)
+    return CalibrationTable(
+        method=header,
+        model_sha256=tie[1] if tie else "",
+        data_sha256=None,
+        frames=None,
+        ranges={name: scale * INT8_MAX for name, scale in scales.items() if not name.startswith(_CACHE_TIE)},
+        peaks={},
+        size_hw=(int(tie[2]), int(tie[3])) if tie and tie[2] else None,
+    )
+
+
+def size_of_table(path: Path) -> tuple[int, int] | None:
+    return _read_untied(path).size_hw
+
+
 def read_table(path: Path, source: Source, needed: Iterable[str]) -> CalibrationTable:
     """A table that is known to be this model's, and to cover the tensors in `needed`."""
-    if _is_cache(path):
-        header, scales = read_cache(path)
-        ties = [name.removeprefix(_CACHE_TIE) for name in scales if name.startswith(_CACHE_TIE)]
-        table = CalibrationTable(
-            method=header,
-            model_sha256=ties[0] if ties else tie_of(source),  # TensorRT's own: only its names can be checked
-            data_sha256=None,
-            frames=None,
-            ranges={name: scale * INT8_MAX for name, scale in scales.items() if not name.startswith(_CACHE_TIE)},
-            peaks={},
-        )
-    else:
-        table = read_versioned(path, CalibrationTable, FORMAT_VERSION, InputError, _REMEDY)
+    table = _read_untied(path)
+    if _is_cache(path) and not table.model_sha256:  # TensorRT's own: only its names can be checked
+        table = msgspec.structs.replace(table, model_sha256=tie_of(source))
     if table.model_sha256 != tie_of(source):
         raise InputError(f"{path} was made for other weights, or another input size or preprocessing. {_REMEDY}")
     if missing := [name for name in needed if name not in table.ranges]:

@@ -70,17 +70,21 @@ class InputSpec(msgspec.Struct, frozen=True):
         return np.stack([gain, bias, np.array(self.pad_color, np.float32) * gain + bias])
 
 
-class Head(msgspec.Struct, frozen=True):
+class Head(msgspec.Struct, frozen=True, omit_defaults=True):
     """Cells run level by level, then row by row.
 
     A model that decodes its own boxes has no `strides`: every cell then sits at the origin with stride 1, so that
     its distances are (-x1, -y1, x2, y2).
+
+    So it is with a sparse head, which gives only the best `sparse` cells of each level. One more cell follows them,
+    with no box: its logits are the best that was left out, and so tell whether a frame overflowed.
     """
 
     class_names: tuple[str, ...]
     cell_count: int
     strides: tuple[int, ...]
     needs_nms: bool
+    sparse: tuple[int, ...] = ()
 
 
 class Contract(msgspec.Struct, frozen=True):
@@ -94,9 +98,16 @@ class Contract(msgspec.Struct, frozen=True):
 
     def cells(self) -> np.ndarray:
         """(3, cells) float32: see `grid_cells`."""
-        if self.head.strides:
+        if self.head.strides and not self.head.sparse:
             return grid_cells(self.input.size_hw, self.head.strides)
         return np.repeat(np.array([[0], [0], [1]], np.float32), self.head.cell_count, axis=1)
+
+    def dense(self) -> "Contract":
+        """That of the graph before its head was made sparse."""
+        if not self.head.sparse:
+            return self
+        cell_count = grid_cells(self.input.size_hw, self.head.strides).shape[1]
+        return Contract(self.input, msgspec.structs.replace(self.head, cell_count=cell_count, sparse=()))
 
 
 def grid_cells(size_hw: tuple[int, int], strides: tuple[int, ...]) -> np.ndarray:

@@ -13,7 +13,7 @@ class Detections:
     xyxy: np.ndarray  # (n, 4) float32, in the frame's own pixels
     confidence: np.ndarray  # (n,) float32
     class_id: np.ndarray  # (n,) int32
-    truncated: bool = False  # the frame held more than `max_detections`; these are the most confident
+    truncated: bool = False  # the frame held more than `max_detections`, or than a sparse head has room for
 
     def __len__(self) -> int:
         return len(self.xyxy)

@@ -105,11 +105,11 @@ def read_versioned(path: Path, kind: type[T], version: int, error: type[AeroEdge
 
 
 def decode_versioned(text: str, path: Path, kind: type[T], version: int, error: type[AeroEdgeError], remedy: str) -> T:
-    """One of our JSON formats. The version is read first, since a newer file may differ anywhere else."""
+    """One of our JSON formats. Older versions lack only fields that have defaults; a newer may differ anywhere."""
     try:
         found = msgspec.json.decode(text, type=_Versioned).format_version
-        if found == version:
+        if 1 <= found <= version:
             return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, InputError) as cause:
         raise error(f"Cannot read {path}: {cause}. {remedy}") from cause
-    raise error(f"{path} has format version {found}; this aeroedge reads version {version}. Upgrade aeroedge.")
+    raise error(f"{path} has format version {found}; this aeroedge reads up to version {version}. Upgrade aeroedge.")

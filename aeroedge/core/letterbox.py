@@ -3,6 +3,8 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+SIDE_MULTIPLE = 32  # of a network's input: the largest stride that is usual
+
 
 class Letterbox(NamedTuple):
     """The frame is resized to `content_hw` and placed at (`top`, `left`); the rest of the input is padding."""
@@ -23,3 +25,8 @@ def fit(frame_hw: tuple[int, int], input_hw: tuple[int, int]) -> Letterbox:
     ratio = min(input_hw[0] / frame_hw[0], input_hw[1] / frame_hw[1])
     height, width = (max(1, round(side * ratio)) for side in frame_hw)
     return Letterbox(frame_hw, (height, width), (input_hw[0] - height) // 2, (input_hw[1] - width) // 2)
+
+
+def fitting_size_hw(size_hw: tuple[int, int]) -> tuple[int, int]:
+    height, width = (-(-side // SIDE_MULTIPLE) * SIDE_MULTIPLE for side in size_hw)
+    return height, width

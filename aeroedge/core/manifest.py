@@ -10,9 +10,10 @@ from aeroedge.core.contract import Contract
 from aeroedge.core.errors import EngineError
 from aeroedge.core.files import read_versioned, sha256_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST, SOURCE, MODEL, PLAN, TABLE = "manifest.json", "source.onnx", "model.onnx", "model.engine", "calibration.json"
-FILE_NAMES = (MANIFEST, SOURCE, MODEL, PLAN, TABLE)
+CHECK_FRAMES = "check-frames.npz"
+FILE_NAMES = (MANIFEST, SOURCE, MODEL, PLAN, TABLE, CHECK_FRAMES)
 
 Precision = Literal["fp32", "fp16", "int8"]
 Backend = Literal["tensorrt", "onnxruntime", "onnxruntime-cuda", "torch", "torch-cuda"]
@@ -42,6 +43,31 @@ class Check(msgspec.Struct, frozen=True):
     distance_error: float
 
 
+class Measure(msgspec.Struct, frozen=True):
+    """A figure of the engine's as a `share` of the float model's, with the 90% interval of a paired bootstrap."""
+
+    name: str
+    limit: float
+    share: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.share:.1%} ({self.low:.1%} to {self.high:.1%}; {self.limit:.0%} is needed)"
+
+
+class Gate(msgspec.Struct, frozen=True):
+    verdict: Literal["pass", "fail", "inconclusive"]
+    frames: str
+    measures: tuple[Measure, ...]
+
+
+class Attempt(msgspec.Struct, frozen=True):
+    candidate: str
+    latency_ms: float | None  # frame to boxes; None if it was not timed
+    outcome: str
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     name: str
@@ -60,6 +86,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     fp32_for_range: tuple[str, ...]  # layers kept out of FP16 because their values come near its limit
     calibration_frames: int | None
     check: Check | None = None  # None only while the build is under way
+    reshaped_from_hw: tuple[int, int] | None = None  # the size at which the graph was exported, if another
+    busiest_cells: tuple[int, ...] = ()  # by level: the most that one frame fired, which sizes a sparse head
+    gate: Gate | None = None  # None if there were no frames to try, or if the engine is the float model itself
+    attempts: tuple[Attempt, ...] = ()
     build_s: float = 0.0
 
 

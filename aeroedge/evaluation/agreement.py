@@ -1,5 +1,7 @@
 """Whether two detectors found the same boxes."""
 
+import numpy as np
+
 from aeroedge.core.boxes import ious
 from aeroedge.core.detections import Detections
 
@@ -13,3 +15,19 @@ def count_matched(reference: Detections, found: Detections, min_iou: float) -> i
             iou[:, row.argmax()] = 0
             matched += 1
     return matched
+
+
+def soft_agreement(one: Detections, other: Detections, confidence: float) -> tuple[float, int]:
+    """The credit that both sides' sure detections earn, and how many there are. Give both their unsure ones too.
+
+    Each looks for its twin on the other side, at any confidence, and earns their IoU times the lower score over the
+    higher. A score that only slips across the threshold thus costs little, where plain matching would count a loss.
+    """
+    credit, count = 0.0, 0
+    for side, twins in ((one, other), (other, one)):
+        sure = side[side.confidence >= confidence]
+        scores = np.broadcast_arrays(sure.confidence[:, None], twins.confidence)
+        alike = ious(sure.xyxy, twins.xyxy) * np.minimum(*scores) / np.maximum(*scores)
+        credit += (alike * (sure.class_id[:, None] == twins.class_id)).max(axis=1, initial=0).sum()
+        count += len(sure)
+    return float(credit), count

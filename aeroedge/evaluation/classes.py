@@ -33,7 +33,7 @@ def map_classes(
     would flatter it. A COCO model on VisDrone is the exception, as that mapping is well known.
     """
     if groups is None and _has_all(model_names, _OF_COCO) and _has_all(data_names, visdrone.CLASS_NAMES):
-        groups = None if _has_all(model_names, needed) else COCO_ON_VISDRONE
+        groups = None if _has_all(model_names, data_names) else COCO_ON_VISDRONE
     both = f"The model has {_listed(model_names)}; the data has {_listed(data_names)}."
     if groups is None:
         groups = [[name] for name in data_names if _has_all(model_names, [name])]

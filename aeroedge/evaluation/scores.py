@@ -80,9 +80,9 @@ class Ranking:
         members = [order[class_id[order] == one] for one in self.class_ids]
         self._by_class = [(confidence[rows], outcome[..., rows]) for rows in members]
 
-    def precision_curves(self) -> np.ndarray:
+    def precision_curves(self, area_ranges: int = len(AREA_RANGES)) -> np.ndarray:
         """(classes, area ranges, IoU limits, RECALLS): the best precision at each recall or above."""
-        curves = np.zeros((*self.objects.shape, len(IOU_LIMITS), len(RECALLS)))
+        curves = np.zeros((len(self.objects), area_ranges, len(IOU_LIMITS), len(RECALLS)))
         for one, size, limit in np.ndindex(curves.shape[:3]):
             outcome = self._by_class[one][1][size, limit]
             ranks = np.flatnonzero(outcome[outcome >= FALSE] == HIT) + 1  # precision peaks only at hits
@@ -98,7 +98,7 @@ class Ranking:
             sure = outcome[0, 0, confidences >= confidence]
             hits, claims = int((sure == HIT).sum()), int((sure >= FALSE).sum())
             rows.append([hits / max(claims, 1), hits / objects, 2 * hits / (claims + objects)])
-        return np.array(rows)
+        return np.array(rows).reshape(-1, 3)
 
 
 def score(matches: Sequence[Matches], class_names: Sequence[str], confidence: float = DEFAULT_CONFIDENCE) -> Scores:

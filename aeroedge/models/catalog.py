@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from aeroedge.models.network import Network
 
 STARTER, STARTER_FILE = "starter", Path(__file__).with_name("starter.safetensors")
-SIDE_MULTIPLE = 32
 PAPERS_SIZE_HW, _PAPERS_CLASS_COUNT = (640, 640), 10
 
 

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from aeroedge.core.contract import Contract, Head, InputSpec, grid_cells
 from aeroedge.core.errors import InputError, ModelError, first_line
 from aeroedge.core.files import decode_versioned, whole_file
-from aeroedge.models.catalog import CATALOG, PAPERS_SIZE_HW, SIDE_MULTIPLE, Architecture
+from aeroedge.core.letterbox import SIDE_MULTIPLE, fitting_size_hw
+from aeroedge.models.catalog import CATALOG, PAPERS_SIZE_HW, Architecture
 from aeroedge.models.network import Network
 
 FORMAT_VERSION = 1
@@ -84,11 +85,6 @@ class Checkpoint:
         except RuntimeError as error:
             raise ModelError(f"The tensors in {path} are not {description.architecture.name}'s. {remedy}") from error
         return Checkpoint(description, network.eval())
-
-
-def fitting_size_hw(size_hw: tuple[int, int]) -> tuple[int, int]:
-    height, width = (-(-side // SIDE_MULTIPLE) * SIDE_MULTIPLE for side in size_hw)
-    return height, width
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], key: str, description: object) -> None:

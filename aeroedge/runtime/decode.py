@@ -52,9 +52,12 @@ class Decoder:
 
     def __call__(self, logits: np.ndarray, distances: np.ndarray, box: Letterbox) -> Detections:
         """`logits` is (classes, cells) and `distances` (4, cells)."""
+        overflowed = False
+        if self._head.sparse:
+            logits, overflowed = logits[:, :-1], not logits[0, -1] <= self._min_logit
         cell, class_id, logit = self._candidates(logits)
         limit = self._options.max_candidates(self._head)
-        truncated = len(cell) > limit
+        truncated = overflowed or len(cell) > limit
         order = np.lexsort((class_id, cell, -logit))[:limit]  # by logit, then cell, then class
         cell, class_id, logit = cell[order], class_id[order], logit[order]
         xyxy = boxes_xyxy(distances.take(cell, axis=1), self._cells.take(cell, axis=1))

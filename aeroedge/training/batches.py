@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 import torch
 
+from aeroedge.core.letterbox import SIDE_MULTIPLE
 from aeroedge.data.dataset import Sample
-from aeroedge.models.catalog import SIDE_MULTIPLE
 from aeroedge.training.assignment import Targets, make_targets
 from aeroedge.training.augment import augment
 from aeroedge.training.settings import Settings

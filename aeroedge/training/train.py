@@ -15,13 +15,14 @@ import torch
 from aeroedge.core.contract import MAX_INPUT_SIDE, InputSpec
 from aeroedge.core.errors import DeviceError, InputError, ModelError
 from aeroedge.core.files import sha256_of
+from aeroedge.core.letterbox import fitting_size_hw
 from aeroedge.core.progress import Progress, silent
 from aeroedge.data import scenes
 from aeroedge.data.dataset import Dataset, ids_by_name
 from aeroedge.data.folder import find_splits, read_for_training
 from aeroedge.data.formats.tree import UNNAMED
 from aeroedge.models.catalog import CATALOG, STARTER, Architecture, checkpoint_path
-from aeroedge.models.checkpoint import Checkpoint, Description, fitting_size_hw
+from aeroedge.models.checkpoint import Checkpoint, Description
 from aeroedge.models.network import Network
 from aeroedge.training.learner import Learner
 from aeroedge.training.loop import Loop

@@ -56,6 +56,7 @@ def demo(
             folder / "int8",
             precision="int8",
             backend=backend,
+            head="dense",  # a sparse one would be sized for these scenes, and not for the user's footage
             calibration=scenes / "calibration",
             progress=_under("INT8", progress),
         ),

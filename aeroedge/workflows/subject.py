@@ -9,7 +9,7 @@ from shlex import quote
 
 from aeroedge.core.contract import Contract
 from aeroedge.core.errors import InputError, require
-from aeroedge.core.manifest import MODEL, Backend, EngineFolder
+from aeroedge.core.manifest import SOURCE, Backend, EngineFolder
 from aeroedge.evaluation.scores import FOR_SCORING, Detect
 from aeroedge.models.catalog import STARTER, checkpoint_path
 from aeroedge.runtime.backends.base import HostNetwork
@@ -23,7 +23,7 @@ class Subject:
     ran_with: str
     contract: Contract
     detect: Detect
-    load_network: Callable[[], HostNetwork]  # for the class scores of every cell
+    load_network: Callable[[], HostNetwork]  # the dense float network, for the class scores of every cell
 
 
 @contextmanager
@@ -41,12 +41,12 @@ def open_subject(
     if size_hw or device != "auto":
         raise InputError(f"{model} is an engine, whose size is fixed and whose device --backend chooses.")
     with Detector(model, backend=backend, **asdict(FOR_SCORING)) as detector:
-        manifest, graph = detector.manifest, EngineFolder.open(model).file(MODEL)
+        manifest, graph = detector.manifest, EngineFolder.open(model).file(SOURCE)
         ran_with = f"{detector.backend}, {manifest.precision}"
         yield Subject(
             manifest.name,
             ran_with,
-            manifest.contract,
+            manifest.contract.dense(),
             detector,
             lambda: host_network("onnxruntime", graph.read_bytes()),
         )

@@ -110,7 +110,7 @@ BAD_INPUT = {
     f"{BUILD} best.pt": "yolo export model=best.pt format=onnx opset=19",
     f"{BUILD} last.pth": "--weights last.pth",
     f"{BUILD} frames": "not an engine folder",
-    f"{BUILD} engine --size 320": "input and classes are fixed",
+    f"{BUILD} engine --size 320": "preprocessing and names are fixed",
     f"{BUILD} engine/source.onnx": "would overwrite",
     f"{BUILD} dynamic.onnx --size 100": "multiple of its largest stride",
     f"{BUILD} dynamic.onnx --size 99999": "from 1 to 8192",

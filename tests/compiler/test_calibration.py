@@ -67,7 +67,7 @@ def test_memory_does_not_grow_with_the_number_of_frames(onnx_file):
             write(scene(seed % 10), None)
     calibrate(onnx_file, "flight.mp4", "table.json", max_frames=1)
     peak_bytes = []
-    for count in (10, 200):
+    for count in (10, 160):
         tracemalloc.start()
         assert calibrate(onnx_file, "flight.mp4", "table.json", max_frames=count).frames == count
         peak_bytes.append(tracemalloc.get_traced_memory()[1])

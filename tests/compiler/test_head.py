@@ -133,7 +133,7 @@ def test_a_stated_layout_does_not_make_scores_of_a_top_k_heads_class_ids():
     [
         ("dfl", {"class_names": ("a",)}, "scores 3 classes, and 1 are named"),
         ("dfl", {"class_names": ("a", "b")}, "objectness"),
-        ("dfl", {"size_hw": (640, 640)}, "fixed at 128x96"),
+        ("dfl", {"size_hw": (100, 100)}, "multiples of its largest stride, 16"),
         ("custom", {"layout": "xywh", "class_names": ("a",)}, "needs 5 channels"),
         ("custom", {"layout": "xyxy"}, "end before they start"),
         ("pose", {"layout": "xywh", "class_names": tuple("abcdefghi")}, "not from 0 to 1"),

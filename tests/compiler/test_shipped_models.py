@@ -7,9 +7,14 @@ import safetensors.torch
 import torch
 
 from aeroedge import InputError, ModelError, ModelOptions, build_engine
-from aeroedge.compiler.source import name_of
+from aeroedge.compiler.graphs import probe_inputs
+from aeroedge.compiler.source import load_source, name_of
+from aeroedge.core.progress import silent
 from aeroedge.models.catalog import CATALOG, STARTER_FILE
 from aeroedge.models.checkpoint import Checkpoint, read_tensors
+from aeroedge.models.detector import host_network
+from aeroedge.runtime.backends.onnxruntime import cpu_network
+from tests.support.rewrites import assert_sparse_is_dense
 
 
 @pytest.mark.parametrize("name", CATALOG)
@@ -25,6 +30,22 @@ def test_each_architecture_builds_in_fp16_and_int8_with_tensorrt_rtx(name, frame
     assert int8.manifest.int8_convolutions > 0.6 * int8.manifest.convolutions
     head = int8.manifest.contract.head
     assert (head.strides, head.needs_nms) == ((4, 8, 16), name == "aerolight")
+
+
+@pytest.fixture(scope="module")
+def starter():
+    return load_source("starter", None, ModelOptions(size_hw=(256, 256)), silent)
+
+
+def test_reshaping_area_attention_gives_what_pytorch_does_at_that_size(starter):
+    reshaped = starter.at_size((160, 320))
+    images = next(probe_inputs(reshaped.contract.input))
+    expected = host_network(Checkpoint.load(STARTER_FILE), torch.device("cpu"))(images)
+    torch.testing.assert_close(cpu_network(reshaped.model.SerializeToString())(images), expected, atol=2e-3, rtol=0)
+
+
+def test_the_starters_two_layer_box_branch_is_the_same_sparse_at_the_borders_too(starter):
+    assert_sparse_is_dense(starter, (3000, 1000, 255))
 
 
 def test_the_starter_is_small_and_saves_back_to_the_same_tensors():

@@ -72,7 +72,7 @@ def _top_k(net, xyxy, scores):
     return net.Concat(boxes, net.Unsqueeze(best, [2]), net.Unsqueeze(class_id, [2]), axis=2)
 
 
-def yolo_onnx(head="dfl", *, dynamic=False, names=True, boost=1, seed=0):
+def yolo_onnx(head="dfl", *, dynamic=False, names=True, boost=1, seed=0, score_bias=-1.7):
     """`head` is dfl (YOLOv8, 11), top_k (YOLO26), nms, plugin, custom, objectness, pose, obb or segment."""
     net = _Net(seed)
     images = gs.Variable("input", np.float32, ("batch", 3, "height", "width") if dynamic else (1, 3, *SIZE_HW))
@@ -84,7 +84,7 @@ def yolo_onnx(head="dfl", *, dynamic=False, names=True, boost=1, seed=0):
         bins = net.Softmax(net.Transpose(net.Reshape(net.branch(levels, 16), [1, 4, 4, -1]), perm=[0, 2, 1, 3]), axis=1)
         distances = net.Reshape(net.Conv(bins, np.arange(4, dtype=np.float32).reshape(1, 4, 1, 1)), [1, 4, -1])
     near, far = net.Split(distances, [2, 2], axis=1, outputs=2)
-    scores = net.Sigmoid(net.branch(levels, 3, gain=4, bias=-1.7))
+    scores = net.Sigmoid(net.branch(levels, 3, gain=4, bias=score_bias))
     if head in ("custom", "objectness"):
         xywh = net.Mul(net.Concat(net.Add(net.Tanh(near), centres), net.Exp(far), axis=1), strides)
     else:

@@ -69,6 +69,14 @@ def _unsqueeze(x: Tensor, axes: Ints) -> Tensor:
     return x
 
 
+def _pad(
+    x: Tensor, pads: Ints, value: float | None = None, axes: Ints | None = None, mode: bytes = b"constant"
+) -> Tensor:
+    if mode != b"constant" or axes:
+        raise _unsupported("Pad but that of all axes with a constant")
+    return F.pad(x, [side for axis in reversed(range(x.ndim)) for side in pads[axis :: x.ndim]], value=value)
+
+
 def _gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     axis %= x.ndim
     picked = x.index_select(axis, indices.flatten() % x.shape[axis])
@@ -100,7 +108,9 @@ def _quantize(x: Tensor, scale: Tensor, zero: Any, axis: int = 1) -> Tensor:
 
 # The position of each operator's first input that is a shape, an axis or a limit rather than data.
 PLAIN_INPUTS = {
-    **dict.fromkeys(["Clip", "Expand", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Unsqueeze"], 1),
+    **dict.fromkeys(
+        ["Clip", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "TopK", "Unsqueeze"], 1
+    ),
     **dict.fromkeys(["ReduceMax", "ReduceMean", "ReduceSum"], 1),
     **dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], 2),
 }
@@ -117,7 +127,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "Conv": _conv,
     "DequantizeLinear": lambda x, scale, zero, axis=1: x.to(scale.dtype) * _along(scale, x, axis),
-    "Div": torch.div,
+    "Div": lambda x, y: torch.div(x, y, rounding_mode=None if x.is_floating_point() else "trunc"),
     "Erf": torch.erf,
     "Exp": torch.exp,
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape)),
@@ -141,6 +151,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Mish": F.mish,
     "Mul": torch.mul,
     "Neg": torch.neg,
+    "Pad": _pad,
     "Pow": torch.pow,
     "QuantizeLinear": _quantize,
     "ReduceMax": _reduce(torch.amax),
@@ -158,6 +169,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Squeeze": lambda x, axes=None: x.squeeze(axes) if axes else x.squeeze(),
     "Sub": torch.sub,
     "Tanh": torch.tanh,
+    "TopK": lambda x, k, axis=-1, largest=1, **_: tuple(x.topk(k[0], axis, bool(largest))),
     "Transpose": lambda x, perm=None: x.permute(perm or list(reversed(range(x.ndim)))),
     "Unsqueeze": _unsqueeze,
     "Where": torch.where,

@@ -93,14 +93,14 @@ def _steps(
     limit, needs_nms = c_int(most_sorted), c_int(head.needs_nms)
     nms = needs_nms, c_float(options.iou), c_int(options.max_detections)
     results = pointer(mailbox.device + _SUMMARY_AT), pointer(mailbox.device + _RESULTS_AT)
-    min_logit = c_float(float(options.min_logit))
+    choosing = c_float(float(options.min_logit)), needs_nms, c_int(bool(head.sparse))
     kernel = partial(program.launcher, stream=stream)
     return [
         # Every thread reads the job, and the GPU does not cache mapped memory: so it gets a copy of its own.
         partial(call, cu.cuMemcpyHtoDAsync, job.value, mailbox.host, JOB_BYTES, stream),
         kernel("preprocess", height * width, _BLOCK, (job, c_int(height), c_int(width), images)),
         network.bind(tensors, stream),
-        kernel("select_candidates", head.cell_count, _BLOCK, (job, logits, *sizes, min_logit, needs_nms, keys)),
+        kernel("select_candidates", head.cell_count, _BLOCK, (job, logits, *sizes, *choosing, keys)),
         kernel("keep_best", _LONE_BLOCK, _LONE_BLOCK, (job, keys, limit, best_keys)),
         kernel(
             "sort_and_decode",

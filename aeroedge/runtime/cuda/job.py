@@ -11,7 +11,7 @@ from aeroedge.core.letterbox import Letterbox, fit
 from aeroedge.runtime.cuda.arrays import View
 
 _CHANNELS = struct.Struct("<" + "Qii" * 3)
-_SETTINGS = struct.Struct("<8i2f12i9f2i4x")
+_SETTINGS = struct.Struct("<8i2f12i9f3i")
 JOB_BYTES = _CHANNELS.size + _SETTINGS.size
 
 
@@ -35,4 +35,4 @@ def pack_blank_job(spec: InputSpec) -> bytes:
 def _settings(spec: InputSpec, box: Letterbox, chroma_hw: tuple[int, ...], colours: tuple[str, bool] | None) -> bytes:
     to_rgb = yuv_to_rgb(*colours) if colours else np.eye(3, 4, dtype=int) * MATRIX_UNIT
     geometry = (*box.frame_hw, *chroma_hw, *box.content_hw, box.top, box.left, *box.to_frame_xy)
-    return _SETTINGS.pack(*geometry, *to_rgb[list(spec.from_rgb)].flat, *spec.gain_bias_pad().flat, 0, 0)
+    return _SETTINGS.pack(*geometry, *to_rgb[list(spec.from_rgb)].flat, *spec.gain_bias_pad().flat, 0, 0, 0)

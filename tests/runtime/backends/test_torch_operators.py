@@ -11,6 +11,7 @@ from aeroedge.runtime.backends.torch_operators import OPERATORS
 CONSTANTS = """float[3,1,3,3] w = {1,2,3,4,5,6,7,8,9,1,0,1,0,1,0,1,0,1,-1,2,-3,4,-5,6,-7,8,-9}, float[3] c = {0.5,1,2},
     float low = {0.2}, float high = {0.6}, float[4] twice = {1,1,2,2}, int64[4] size = {1,3,9,7}, int64[1] zero = {0},
     int64[1] one = {1}, int64[1] back = {-1}, int64[2] hw = {2,3}, int64[2] parts = {1,2}, int64[3] keep = {0,3,-1},
+    int64[8] pads = {0,1,2,0,0,0,1,3}, int64[1] two = {2},
     int64[5] wide = {2,1,1,1,1}, int8[3] z = {0,0,0}, float[3] s = {0.001,0.01,0.1}"""
 CASES = [
     *(f"logits = {op}(images)" for op in ("Erf", "Exp", "HardSigmoid", "HardSwish", "Identity")),
@@ -34,6 +35,8 @@ CASES = [
     "t, logits = Split <axis=3, num_outputs=2> (images)",
     "logits = Reshape(images, keep)",
     "t = Squeeze(images, zero) logits = Unsqueeze(t, back)",
+    "logits = Pad(images, pads)",
+    "t, i = TopK(images, two) j = Div(i, two) logits = Gather(c, j)",
     "logits = Expand(images, wide)",
     "logits = Gather <axis=-1> (images, keep)",
     "t = Transpose <perm=[0,1,3,2]> (images) logits = MatMul(images, t)",

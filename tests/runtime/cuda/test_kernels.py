@@ -133,6 +133,19 @@ def test_decoding_gives_the_same_boxes_in_the_same_order(owner, device, needs_nm
     assert max(counts) >= min(max_detections // 2, 100)
 
 
+@pytest.mark.parametrize(("left_out", "truncated"), [(-1.2, False), (-1.0, True)])
+def test_a_sparse_heads_last_cell_is_no_box_and_tells_of_an_overflow(owner, device, left_out, truncated):
+    contract, options = (
+        Contract(InputSpec((64, 96)), Head(("a", "b"), 4, (8,), True, (3,))),
+        DecodeOptions(0.25, 0.7, 9),
+    )
+    network, pipeline = open_scripted(owner, device, contract, options)
+    network.tensors["logits"][:] = [[2, 1, -5, left_out], [0, 3, -5, left_out]]
+    network.tensors["distances"][:] = np.transpose([[-10, -10, 20, 20], [-30, -10, 50, 20], [0] * 4, [0, 0, 9, 9]])
+    found = decode_both_ways(network, pipeline, contract, options, (64, 96))
+    assert (found.xyxy.tolist(), found.truncated) == ([[30, 10, 50, 20], [10, 10, 20, 20]], truncated)
+
+
 @pytest.mark.parametrize(
     ("max_detections", "count", "truncated"), [(4096, 900, False), (900, 900, False), (899, 899, True)]
 )

@@ -9,7 +9,8 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from aeroedge import Detector, DeviceError, EngineError, InputError, build_engine, open_source
+from aeroedge import Detector, DeviceError, EngineError, InputError, ModelOptions, build_engine, open_source
+from tests.support import models
 from tests.support.pictures import assert_close, assert_same, scene
 
 cu = pytest.importorskip("cuda.bindings.driver")
@@ -65,6 +66,17 @@ def test_each_new_gpu_frame_is_read_where_it_is_after_its_producer_has_finished(
         array = kind(owner, device.context, image, 64 * (seed // 3))
         assert_as_on_cpu(detector(array), image)
         assert not gpu or gpu.frame_addresses[-1] == array.address + 2  # red is BGR's third byte
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_sparse_head_gives_the_dense_heads_boxes(gpu_backend, frames_folder, precision):
+    quiet, wide = models.save("quiet.onnx", score_bias=-3), ModelOptions(size_hw=(384, 640))
+    given = {"precision": precision, "head": "sparse", "calibration": frames_folder, "max_frames": 2}
+    sparse = build_engine(quiet, backend=gpu_backend, options=wide, **given)
+    dense = build_engine(quiet, "dense", backend="onnxruntime", options=wide)
+    with Detector(sparse.path) as on_gpu, Detector(dense.path) as on_cpu:
+        assert on_gpu.uses_cuda_graph == (gpu_backend != "onnxruntime-cuda")
+        assert_close(on_gpu(scene()), on_cpu(scene()))
 
 
 def test_streaming_keeps_order_and_two_buffers_are_enough(detector, assert_as_on_cpu):

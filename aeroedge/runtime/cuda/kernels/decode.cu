@@ -22,9 +22,14 @@ __device__ bool is_finite(float value) { return (__float_as_uint(value) & 0x7f80
 
 // One thread a cell. `keys` has room for every candidate that there can be.
 extern "C" __global__ void select_candidates(Job* job, const float* __restrict__ logits, int classes, int cells,
-                                             float min_logit, int best_class_only, Key* __restrict__ keys) {
+                                             float min_logit, int best_class_only, int is_sparse,
+                                             Key* __restrict__ keys) {
     int cell = blockIdx.x * blockDim.x + threadIdx.x;
     if (cell >= cells) return;
+    if (is_sparse && cell == cells - 1) {  // it stands for the cells that were left out
+        job->overflowed = !(logits[cell] <= min_logit);
+        return;
+    }
     float best = min_logit;
     int best_class = -1;
     for (int first = 0; first < classes; first += 16) {
@@ -167,6 +172,6 @@ extern "C" __global__ void finish(const Job* job, Box* sorted, int limit, int ne
                       box.logit,
                       box.class_id};
     }
-    if (threadIdx.x == 0)
-        *summary = {min(count, max_detections), job->candidates > limit || count > max_detections, job->not_finite};
+    bool truncated = job->overflowed || job->candidates > limit || count > max_detections;
+    if (threadIdx.x == 0) *summary = {min(count, max_detections), truncated, job->not_finite};
 }

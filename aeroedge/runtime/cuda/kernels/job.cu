@@ -14,5 +14,5 @@ struct Job {
     float to_frame_x, to_frame_y;
     int matrix[3][4];  // from the channels to the network's, in 1024ths
     float gain[3], bias[3], pad[3];
-    int candidates, not_finite;  // written by the kernels; the upload of the next job resets them
+    int candidates, not_finite, overflowed;  // written by the kernels; the upload of the next job resets them
 };

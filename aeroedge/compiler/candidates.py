@@ -1,0 +1,84 @@
+"""Building a few engines, timing them here, and keeping the fastest that keeps its accuracy."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from aeroedge.benchmark.timing import time_interleaved
+from aeroedge.core.errors import ModelError, first_line
+from aeroedge.core.manifest import Attempt, EngineFolder, Gate, Precision
+from aeroedge.core.progress import Progress
+from aeroedge.runtime.detector import Detector
+
+_CALLS_ON_A_CPU, _CALLS_ON_A_GPU = 12, 100
+_LEAST_GAIN = 1.03  # a simpler candidate goes before one that is no faster than this
+
+
+class Candidate(NamedTuple):
+    precision: Precision
+    sparse: bool
+
+    def __str__(self) -> str:
+        return f"{self.precision.upper()}, {'sparse' if self.sparse else 'dense'}"
+
+
+def choose_engine(
+    candidates: Sequence[Candidate],
+    build: Callable[[Candidate], EngineFolder],
+    vet: Callable[[EngineFolder, Candidate], EngineFolder],
+    image: np.ndarray | None,
+    progress: Progress,
+) -> EngineFolder:
+    """`candidates` come simplest first. `vet` adds the checks' results to a manifest, and raises if they fail.
+
+    Vetting is the slow part, so it goes from the fastest down, and stops at the first that is shown to be good. If
+    none is, the simplest that did not fail is kept.
+    """
+    built, vetted, failures = {}, {}, {}
+    for candidate in candidates:
+        try:
+            built[candidate] = build(candidate)
+        except ModelError as error:
+            failures[candidate] = error
+    latency_ms = _time(built, image, progress) if len(built) > 1 and image is not None else {}
+    chosen = None
+    for candidate in sorted(built, key=lambda one: latency_ms.get(one, 0) * _LEAST_GAIN ** candidates.index(one)):
+        try:
+            vetted[candidate] = vet(built[candidate], candidate)
+        except ModelError as error:
+            failures[candidate] = error
+            continue
+        if candidate == candidates[0] or _looks_good(vetted[candidate].manifest.gate):
+            chosen = candidate
+            break
+    if not vetted:
+        raise failures[candidates[0]]
+    chosen = chosen or min(vetted, key=candidates.index)
+
+    def outcome(candidate: Candidate) -> str:
+        if candidate in failures:
+            return first_line(failures[candidate])
+        return (
+            "kept" if candidate == chosen else "not shown to keep its accuracy" if candidate in vetted else "no faster"
+        )
+
+    attempts = tuple(Attempt(str(one), latency_ms.get(one), outcome(one)) for one in candidates)
+    return EngineFolder(vetted[chosen].path, msgspec.structs.replace(vetted[chosen].manifest, attempts=attempts))
+
+
+def _looks_good(gate: Gate | None) -> bool:
+    return bool(gate and gate.measures and all(one.share >= one.limit for one in gate.measures))
+
+
+def _time(built: dict[Candidate, EngineFolder], image: np.ndarray, progress: Progress) -> dict[Candidate, float]:
+    progress("Timing the candidates", 0, None)
+    with ExitStack() as stack:
+        detectors = {str(one): stack.enter_context(Detector(folder.path)) for one, folder in built.items()}
+        calls = _CALLS_ON_A_GPU if next(iter(built.values())).manifest.gpu else _CALLS_ON_A_CPU
+        contenders = {name: lambda _, one=one: one(image) for name, one in detectors.items()}
+        latency_ms = time_interleaved(contenders, calls, warm_up=2, turn=4)
+    progress("Timing the candidates", 1, 1)
+    return {one: round(float(np.median(latency_ms[str(one)])), 3) for one in built}

@@ -1,0 +1,109 @@
+"""The accuracy gate: an engine's detections against the float model's, at the same input size, on the same frames."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from aeroedge.compiler.source import Source
+from aeroedge.compiler.sparse import count_fired
+from aeroedge.compiler.trial import Trial
+from aeroedge.core.contract import Contract
+from aeroedge.core.detections import Detections
+from aeroedge.core.frame import as_frame
+from aeroedge.core.manifest import Gate, Measure
+from aeroedge.core.progress import Progress
+from aeroedge.evaluation.agreement import soft_agreement
+from aeroedge.evaluation.classes import map_classes
+from aeroedge.evaluation.matching import Matches, match
+from aeroedge.evaluation.scores import FOR_SCORING, Ranking
+from aeroedge.runtime.backends.base import HostNetwork
+from aeroedge.runtime.backends.onnxruntime import cpu_network
+from aeroedge.runtime.cpu import CpuPipeline
+from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
+
+# The least share of the float model's figure. docs/engines.md says how the limit on agreement was set.
+LABELLED_LIMITS = {"mAP50-95": 0.99, "small-object mAP50-95": 0.97, f"recall at {DEFAULT_CONFIDENCE}": 0.95}
+AGREEMENT_LIMITS = {"agreement": 0.87}
+_FEWEST_FRAMES, _FEWEST_OBJECTS = 5, 50  # under these, a bootstrap says nothing
+_RESAMPLES, _INTERVAL = 100, (5, 95)
+
+Ratios = Callable[[np.ndarray], np.ndarray]  # from a choice of frames to each measure's share of the float model's
+
+
+class Judge:
+    """It runs the float model once, however many engines it judges."""
+
+    def __init__(self, source: Source, trial: Trial, progress: Progress) -> None:
+        self._source, self._trial, self._progress = source, trial, progress
+        self._fired: list[np.ndarray] = []
+        if dataset := trial.labelled:
+            self._classes = map_classes(source.contract.head.class_names, dataset.class_names, None, needed=())
+            self._samples = dataset.with_classes(self._classes.names, self._classes.from_data).samples
+
+    @cached_property
+    def _reference(self) -> list[Detections]:
+        network, contract = cpu_network(self._source.model.SerializeToString()), self._source.contract
+
+        def counting(images: np.ndarray) -> Sequence[np.ndarray]:
+            outputs = network(images)
+            self._fired.append(count_fired(outputs[0], contract))
+            return outputs
+
+        return self._detect(counting, contract, "Running the float model")
+
+    @property
+    def busiest_cells(self) -> np.ndarray:
+        """By level: the most cells that any one frame fired."""
+        frame_count = len(self._reference)  # which counts them as it runs
+        return np.max(self._fired[:frame_count], axis=0)
+
+    def judge(self, network: HostNetwork, contract: Contract, title: str) -> Gate:
+        reference, found = self._reference, self._detect(network, contract, f"Gating {title}")
+        limits = LABELLED_LIMITS if self._trial.labelled else AGREEMENT_LIMITS
+        ratios_of, objects = (self._by_labels if self._trial.labelled else _by_agreement)(reference, found)
+        if len(found) < _FEWEST_FRAMES or objects < _FEWEST_OBJECTS:
+            return Gate("inconclusive", f"{self._trial.described}: too few frames or objects to tell", ())
+        # Both sides get the same draw of frames, so that what varies from frame to frame cancels out.
+        draws = np.random.default_rng(0).integers(len(found), size=(_RESAMPLES, len(found)))
+        lows, highs = np.percentile(list(map(ratios_of, draws)), _INTERVAL, axis=0)
+        columns = np.round([ratios_of(np.arange(len(found))), lows, highs], 4).tolist()
+        measures = tuple(map(Measure, limits, limits.values(), *columns))
+        if any(one.high < one.limit for one in measures):
+            return Gate("fail", self._trial.described, measures)
+        passes = all(one.low >= one.limit for one in measures)
+        return Gate("pass" if passes else "inconclusive", self._trial.described, measures)
+
+    def _detect(self, network: HostNetwork, contract: Contract, step: str) -> list[Detections]:
+        pipeline, found = CpuPipeline(network, contract, FOR_SCORING), []
+        for image in self._trial:
+            found.append(pipeline.submit(as_frame(image))())
+            self._progress(step, len(found), len(self._trial))
+        return found
+
+    def _by_labels(self, reference: list[Detections], found: list[Detections]) -> tuple[Ratios, int]:
+        sides = [list(map(match, self._samples, map(self._classes.apply, side))) for side in (reference, found)]
+
+        def ratios_of(frames: np.ndarray) -> np.ndarray:
+            before, after = (_figures([side[one] for one in frames], len(self._classes.names)) for side in sides)
+            return np.divide(after, before, out=np.ones_like(before), where=before > 0)
+
+        return ratios_of, sum(int((one.label >= 0).sum()) for one in sides[0])
+
+
+def _figures(matches: list[Matches], class_count: int) -> np.ndarray:
+    """Those of LABELLED_LIMITS, summed over the classes: only their ratios are used."""
+    ranking = Ranking(matches, class_count)
+    ap, small_ap = ranking.precision_curves(area_ranges=2).sum(axis=(0, 2, 3))
+    return np.array([ap, small_ap, ranking.precision_recall_f1(DEFAULT_CONFIDENCE)[:, 1].sum()])
+
+
+def _by_agreement(reference: list[Detections], found: list[Detections]) -> tuple[Ratios, int]:
+    credit, count = np.array(
+        [soft_agreement(*pair, DEFAULT_CONFIDENCE) for pair in zip(reference, found, strict=True)]
+    ).T
+
+    def ratios_of(frames: np.ndarray) -> np.ndarray:
+        return np.array([credit[frames].sum() / total if (total := count[frames].sum()) else 1])
+
+    return ratios_of, int(count.sum()) // 2

@@ -1,0 +1,143 @@
+"""The gate, and the choice among candidates. A random model is labelled with its own detections."""
+
+from pathlib import Path
+
+import cv2
+import msgspec
+import numpy as np
+import pytest
+
+from aeroedge import Detections, Detector, InputError, ModelError, build_engine, calibrate
+from aeroedge.compiler import candidates
+from aeroedge.compiler.candidates import Candidate, choose_engine
+from aeroedge.compiler.gate import Judge
+from aeroedge.compiler.source import load_source
+from aeroedge.compiler.trial import Trial
+from aeroedge.core.files import to_json
+from aeroedge.core.manifest import EngineFolder, Gate, Measure
+from aeroedge.core.progress import silent
+from aeroedge.data.folder import read_dataset
+from aeroedge.data.formats.yolo import write_labels
+from aeroedge.evaluation.agreement import soft_agreement
+from aeroedge.runtime.backends.onnxruntime import cpu_network
+from tests.support import models
+from tests.support.pictures import scene
+
+
+@pytest.fixture(scope="module")
+def val(tmp_path_factory, cpu_engine):
+    folder = tmp_path_factory.mktemp("val")
+    (folder / "classes.txt").write_text("\n".join(models.CLASS_NAMES))
+    with Detector(cpu_engine) as detector:
+        for seed in range(50, 58):
+            cv2.imwrite(str(folder / f"{seed}.png"), scene(seed))
+            found = detector(scene(seed))
+            write_labels(folder / f"{seed}.txt", found.xyxy, found.class_id, (180, 320))
+    return folder
+
+
+def gate_of(onnx_file, trial, harm):
+    """`harm` changes the float outputs, given the frame's number."""
+    source, frames = load_source(onnx_file, None, None, silent), iter(range(99))
+    network = cpu_network(source.model.SerializeToString())
+    return Judge(source, trial, silent).judge(lambda images: harm(next(frames), *network(images)), source.contract, "")
+
+
+def test_a_score_that_slips_across_the_threshold_costs_little_and_a_lost_box_all():
+    def boxes(*scores):
+        xyxy = np.array([[20 * at, 0, 20 * at + 10, 10] for at in range(len(scores))])
+        return Detections(xyxy, np.array(scores), np.zeros(len(scores), int))
+
+    assert soft_agreement(boxes(0.26), boxes(0.24), 0.25) == pytest.approx((24 / 26, 1))
+    assert soft_agreement(boxes(0.9, 0.9), boxes(0.9), 0.25) == pytest.approx((2, 3))
+
+
+@pytest.mark.parametrize(
+    ("labelled", "harm", "verdict", "short"),
+    [
+        (True, lambda _, logits, distances: (logits, distances), "pass", set()),
+        (True, lambda _, logits, distances: (logits, distances * 1.1), "fail", {"mAP50-95", "small-object mAP50-95"}),
+        (True, lambda _, logits, distances: (logits - 0.5, distances), "fail", {"recall at 0.25"}),
+        (True, lambda at, logits, distances: (logits, distances * (1.1 if at == 3 else 1)), "inconclusive", set()),
+        (False, lambda _, logits, distances: (logits - 0.05, distances), "pass", set()),
+        (False, lambda _, logits, distances: (logits - 0.5, distances), "fail", {"agreement"}),
+    ],
+)
+def test_verdicts(onnx_file, val, labelled, harm, verdict, short):
+    trial = Trial("", labelled=read_dataset(val)) if labelled else Trial("", unlabelled=list(map(scene, range(8))))
+    gate = gate_of(onnx_file, trial, harm)
+    assert (gate.verdict, {one.name for one in gate.measures if one.high < one.limit}) == (verdict, short)
+
+
+def test_too_few_frames_give_no_verdict(onnx_file):
+    gate = gate_of(onnx_file, Trial("2 frames", unlabelled=[scene(0), scene(1)]), lambda _, *outputs: outputs)
+    assert gate == Gate("inconclusive", "2 frames: too few frames or objects to tell", ())
+
+
+def test_an_engine_that_loses_accuracy_is_not_installed(onnx_file, frames_folder, val):
+    table = calibrate(onnx_file, frames_folder, "table.json")
+    narrow = msgspec.structs.replace(table, ranges={name: 0.5 * limit for name, limit in table.ranges.items()})
+    Path("table.json").write_bytes(to_json(narrow))
+    with pytest.raises(ModelError, match=r"on 8 labelled images.*mAP50-95 \d+\.\d% .*99% is needed(.|\n)*fp16"):
+        build_engine(onnx_file, "engine", precision="int8", calibration="table.json", val=val)
+    assert not Path("engine").exists()
+
+
+def test_check_frames_gate_a_rebuild_unless_they_were_left_out(onnx_file, val):
+    build_engine(onnx_file, "engine", val=val)
+    stored = Path("engine/check-frames.npz").read_bytes()
+    gate = build_engine("engine", precision="fp16").manifest.gate
+    assert (gate.verdict, gate.frames) == ("pass", "the folder's 8 check frames")
+    assert Path("engine/check-frames.npz").read_bytes() == stored
+    build_engine("engine", check_frames=False)
+    assert sorted(path.name for path in Path("engine").iterdir()) == ["manifest.json", "model.onnx", "source.onnx"]
+    assert build_engine("engine", precision="fp16").manifest.gate is None
+
+
+def test_calibration_sees_neither_the_held_out_frames_nor_the_labelled_ones(onnx_file, frames_folder, val):
+    manifest = build_engine(onnx_file, precision="fp16", calibration=frames_folder).manifest
+    assert manifest.calibration_frames == 10 and manifest.gate.frames.startswith("2 frames held out")
+    Path("root").mkdir()
+    Path("root/val").symlink_to(val), Path("root/train").symlink_to(frames_folder)
+    assert build_engine(onnx_file, calibration="root", val=val).manifest.calibration_frames == 10
+    with pytest.raises(InputError, match="calibration must not see"):
+        build_engine(onnx_file, calibration=val, val=val)
+
+
+@pytest.mark.parametrize(
+    ("results", "outcomes"),
+    [
+        ([(9, 1), (5, 1), (7, 1)], ["no faster", "kept", "no faster"]),
+        ([(9, 1), (8.9, 1), (12, 1)], ["kept", "no faster", "no faster"]),
+        ([(9, 1), (5, "lost"), (7, 1)], ["no faster", "lost", "kept"]),
+        ([(9, 1), (5, 0.985), ("unbuilt", 1)], ["kept", "not shown to keep its accuracy", "unbuilt"]),
+    ],
+)
+def test_the_fastest_good_candidate_is_kept(cpu_engine, monkeypatch, results, outcomes):
+    offered = [Candidate("fp16", False), Candidate("fp16", True), Candidate("int8", False)]
+    result_of, folder = dict(zip(offered, results, strict=True)), EngineFolder.open(cpu_engine)
+    monkeypatch.setattr(candidates, "_time", lambda built, *_: {one: result_of[one][0] for one in built})
+
+    def step(value):
+        if isinstance(value, str):
+            raise ModelError(value)
+        gate = Gate("inconclusive", "", (Measure("mAP50-95", 0.99, value, 0, 2),))
+        return EngineFolder(folder.path, msgspec.structs.replace(folder.manifest, gate=gate))
+
+    chosen = choose_engine(
+        offered, lambda one: step(result_of[one][0]), lambda _, one: step(result_of[one][1]), scene(), silent
+    )
+    assert [one.outcome for one in chosen.manifest.attempts] == outcomes
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+@pytest.mark.parametrize("labelled", [False, True])
+def test_on_tensorrt_auto_tries_int8_only_with_labels(
+    gpu, play_tensorrt, onnx_file, frames_folder, val, monkeypatch, labelled
+):
+    play_tensorrt("11")
+    monkeypatch.setattr(candidates, "_CALLS_ON_A_GPU", 1)
+    manifest = build_engine(onnx_file, calibration=frames_folder, val=val if labelled else None, head="dense").manifest
+    assert [one.candidate for one in manifest.attempts] == ["FP16, dense", "INT8, dense"][: 1 + labelled]
+    assert all(bool(one.latency_ms) == labelled for one in manifest.attempts)
