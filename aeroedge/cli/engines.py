@@ -7,7 +7,7 @@ import typer
 
 import aeroedge
 from aeroedge.cli.model_options import with_model_options
-from aeroedge.cli.options import BuildBackend, Engine, RunBackend, choice
+from aeroedge.cli.options import BuildBackend, ClassMap, Engine, RunBackend, choice, groups_of
 from aeroedge.cli.output import out, print_json, print_manifest, progress_bars
 from aeroedge.compiler.defaults import DEFAULT_MAX_FRAMES, DEFAULT_WORKSPACE_MB
 from aeroedge.core.manifest import CHECK_FRAMES
@@ -71,6 +71,7 @@ def build_engine(
     ] = "auto",
     calibration: Annotated[Path | None, typer.Option(help="A folder of images, a video, or a table.")] = None,
     val: Annotated[Path | None, typer.Option(help="A labelled dataset, on which the engine must keep its AP.")] = None,
+    class_map: ClassMap = None,
     backend: BuildBackend = "auto",
     head: Annotated[str, typer.Option(help="dense or sparse; auto times both, given frames.")] = "auto",
     check_frames: Annotated[bool, typer.Option(help="Keep 16 of your frames in the folder, to gate rebuilds.")] = True,
@@ -89,6 +90,7 @@ def build_engine(
             head=choice(head),
             calibration=calibration,
             val=val,
+            class_map=groups_of(class_map),
             check_frames=check_frames,
             weights=weights,
             options=options,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import aeroedge
-from aeroedge.cli.options import Data, Device, RunBackend, choice, size_hw_of
+from aeroedge.cli.options import ClassMap, Data, Device, RunBackend, choice, groups_of, size_hw_of
 from aeroedge.cli.output import out, print_json, print_table, progress_bars
 from aeroedge.core.errors import InputError
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
@@ -22,9 +22,7 @@ def evaluate(
     data: Data,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder for the report and pictures.")] = None,
     split: Annotated[str | None, typer.Option(help="train, val or test (val, else test).")] = None,
-    class_map: Annotated[
-        str | None, typer.Option("--map", metavar="GROUPS", help="Classes to score: person+pedestrian,car+van,bus")
-    ] = None,
+    class_map: ClassMap = None,
     confidence: Annotated[float, typer.Option(help="For precision, recall, F1 and the pictures.")] = DEFAULT_CONFIDENCE,
     robustness: Annotated[
         bool, typer.Option("--robustness", help="Also score in low light, glare, motion blur, rain and fog.")
@@ -38,8 +36,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON, from 0 to 1.")] = False,
 ) -> None:
     """Measure accuracy on labelled images."""
-    groups = class_map and [[name.strip() for name in group.split("+")] for group in class_map.strip(", ").split(",")]
-    shared = {"split": choice(split), "class_map": groups or None, "size_hw": size_hw_of(size)}
+    shared = {"split": choice(split), "class_map": groups_of(class_map), "size_hw": size_hw_of(size)}
     shared |= {"device": choice(device), "backend": choice(backend)}
     if submission:
         if output or robustness or as_json:

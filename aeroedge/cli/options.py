@@ -13,6 +13,9 @@ BACKENDS = "tensorrt, onnxruntime, onnxruntime-cuda, torch or torch-cuda"
 Engine = Annotated[Path, typer.Argument(metavar="ENGINE", help="An engine folder.")]
 BuildBackend = Annotated[str, typer.Option(help=f"{BACKENDS}; auto is tensorrt where there is a GPU.")]
 RunBackend = Annotated[str | None, typer.Option(help=f"{BACKENDS} (the engine's own).")]
+ClassMap = Annotated[
+    str | None, typer.Option("--map", metavar="GROUPS", help="Classes to score: person+pedestrian,car+van,bus")
+]
 Data = Annotated[Path, typer.Option(help="A dataset's folder: VisDrone, YOLO, COCO or VOC.")]
 Device = Annotated[str, typer.Option(help="For PyTorch: cpu, cuda, or auto for a GPU if there is one.")]
 
@@ -20,6 +23,10 @@ Device = Annotated[str, typer.Option(help="For PyTorch: cpu, cuda, or auto for a
 def choice(text: str | None) -> Any:
     """A name from a fixed set. The Python API checks it, and lists the set if it is wrong."""
     return text and text.lower()
+
+
+def groups_of(text: str | None) -> list[list[str]] | None:
+    return [[name.strip() for name in group.split("+")] for group in text.strip(", ").split(",")] if text else None
 
 
 def size_hw_of(text: str | None) -> Any:

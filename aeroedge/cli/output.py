@@ -61,6 +61,8 @@ def print_manifest(manifest: Manifest) -> None:
     cells = f"strides {', '.join(map(str, head.strides))}" if head.strides else "the model's own decoding"
     if head.sparse:
         cells = f"sparse ({', '.join(map(str, head.sparse))} at {cells})"
+    share = manifest.kept_by_reshaping
+    kept = "" if share is None else f", which gives the float model {share:.1%} of its mAP50-95"
     was_hw, gate = manifest.reshaped_from_hw, manifest.gate
     rows = {
         "Model": manifest.name,
@@ -69,7 +71,7 @@ def print_manifest(manifest: Manifest) -> None:
         "Built on": ", ".join([manifest.platform, *([manifest.gpu.name] if manifest.gpu else [])]),
         "Input": f"{spec.size_hw[1]}x{spec.size_hw[0]} {spec.channel_order.upper()}, scale {spec.scale:.6g}, "
         f"mean {spec.mean}, std {spec.std}, padding {spec.pad_color}",
-        "Reshaped": was_hw and f"from {was_hw[1]}x{was_hw[0]}; the float model below has the new shape too",
+        "Reshaped": was_hw and f"from {was_hw[1]}x{was_hw[0]}{kept}",
         "Head": f"{head.cell_count} cells, {cells}, {'needs NMS' if head.needs_nms else 'NMS-free'}",
         "Classes": f"{len(head.class_names)}: {names}",
         "Calibration": manifest.calibration_frames and f"{manifest.calibration_frames} frames",

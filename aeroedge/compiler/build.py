@@ -34,6 +34,7 @@ from aeroedge.core.manifest import (
 )
 from aeroedge.core.progress import Progress, silent
 from aeroedge.data.folder import read_dataset
+from aeroedge.evaluation.classes import Groups, map_classes
 
 HeadChoice = Literal["auto", "dense", "sparse"]
 
@@ -47,6 +48,7 @@ def build_engine(
     head: HeadChoice = "auto",
     calibration: str | Path | None = None,
     val: str | Path | None = None,
+    class_map: Groups | None = None,
     check_frames: bool = True,
     weights: str | Path | None = None,
     options: ModelOptions | None = None,
@@ -72,16 +74,14 @@ def build_engine(
     target, options = choose_target(backend, precision), options or ModelOptions()
     labelled = read_dataset(val) if val else None
     source = load_source(model, weights, options, progress)
-    builder = None
-    if target.library:
-        timings = Path(timing_cache or default_timing_cache(target.library, target.gpu))
-        builder = PlanBuilder(target.library, workspace_mb, timings, progress)
+    classes = labelled and map_classes(source.contract.head.class_names, labelled.class_names, class_map, needed=())
+    builder = _plan_builder(target, workspace_mb, timing_cache, progress)
 
     with whole_folder(output, FILE_NAMES) as draft:
         frames = Path(calibration) if calibration else None
         evidence = gather_evidence(source, options, frames, labelled, rebuilt, max_frames, output / TABLE, progress)
         source, trial = evidence.source, evidence.trial
-        judge = Judge(source, trial, progress) if trial else None
+        judge = Judge(source, trial, classes, progress) if trial else None
         counts = [*evidence.busiest_cells, *([judge.busiest_cells] if judge else [])]
         busiest_cells = tuple(np.max(np.array(counts), axis=0).tolist()) if counts else ()
         candidates = _candidates(target, precision, head, evidence, bool(busiest_cells))
@@ -92,17 +92,27 @@ def build_engine(
         for path in chosen.path.iterdir():
             path.rename(draft / path.name)
         shutil.rmtree(scratch)
-        sha256 = chosen.manifest.sha256
+        sha256 = dict(chosen.manifest.sha256)
         if trial and check_frames:
-            if trial.stored_at:  # as they are: JPEG loses a little each time
-                shutil.copyfile(trial.stored_at, draft / CHECK_FRAMES)
-            else:
-                trial.save_check_frames(draft / CHECK_FRAMES, source.contract.input)
-            sha256 = sha256 | {CHECK_FRAMES: sha256_of(draft / CHECK_FRAMES)}
-        build_s = round(time.perf_counter() - started, 1)
-        manifest = msgspec.structs.replace(chosen.manifest, sha256=sha256, build_s=build_s)
+            trial.save_check_frames(draft / CHECK_FRAMES, source.contract.input)
+            sha256[CHECK_FRAMES] = sha256_of(draft / CHECK_FRAMES)
+        manifest = msgspec.structs.replace(
+            chosen.manifest,
+            sha256=sha256,
+            kept_by_reshaping=judge.share_kept_by_reshaping() if judge else None,
+            build_s=round(time.perf_counter() - started, 1),
+        )
         (draft / MANIFEST).write_bytes(to_json(manifest))
     return EngineFolder(output, manifest)
+
+
+def _plan_builder(
+    target: Target, workspace_mb: int, timings: str | Path | None, progress: Progress
+) -> PlanBuilder | None:
+    if not target.library:
+        return None
+    timings = Path(timings or default_timing_cache(target.library, target.gpu))
+    return PlanBuilder(target.library, workspace_mb, timings, progress)
 
 
 def _candidates(target: Target, precision: str, head: HeadChoice, evidence: Evidence, sized: bool) -> list[Candidate]:

@@ -14,7 +14,7 @@ from aeroedge.core.frame import as_frame
 from aeroedge.core.manifest import Gate, Measure
 from aeroedge.core.progress import Progress
 from aeroedge.evaluation.agreement import soft_agreement
-from aeroedge.evaluation.classes import map_classes
+from aeroedge.evaluation.classes import ClassMap
 from aeroedge.evaluation.matching import Matches, match
 from aeroedge.evaluation.scores import FOR_SCORING, Ranking
 from aeroedge.runtime.backends.base import HostNetwork
@@ -34,12 +34,15 @@ Ratios = Callable[[np.ndarray], np.ndarray]  # from a choice of frames to each m
 class Judge:
     """It runs the float model once, however many engines it judges."""
 
-    def __init__(self, source: Source, trial: Trial, progress: Progress) -> None:
+    def __init__(self, source: Source, trial: Trial, classes: ClassMap | None, progress: Progress) -> None:
+        """`classes` goes with a labelled trial."""
         self._source, self._trial, self._progress = source, trial, progress
         self._fired: list[np.ndarray] = []
-        if dataset := trial.labelled:
-            self._classes = map_classes(source.contract.head.class_names, dataset.class_names, None, needed=())
-            self._samples = dataset.with_classes(self._classes.names, self._classes.from_data).samples
+        if trial.labelled and classes:
+            self._classes, self._samples = (
+                classes,
+                trial.labelled.with_classes(classes.names, classes.from_data).samples,
+            )
 
     @cached_property
     def _reference(self) -> list[Detections]:
@@ -73,6 +76,17 @@ class Judge:
             return Gate("fail", self._trial.described, measures)
         passes = all(one.low >= one.limit for one in measures)
         return Gate("pass" if passes else "inconclusive", self._trial.described, measures)
+
+    def share_kept_by_reshaping(self) -> float | None:
+        """The float model's mAP50-95 over that at the size it was exported at. It is told, and gates nothing."""
+        if not (self._trial.labelled and self._source.reshaped_from_hw):
+            return None
+        exported = self._source.at_size(self._source.reshaped_from_hw)
+        before = self._detect(
+            cpu_network(exported.model.SerializeToString()), exported.contract, "Running it as exported"
+        )
+        ratios_of, _ = self._by_labels(before, self._reference)
+        return round(float(ratios_of(np.arange(len(before)))[0]), 4)
 
     def _detect(self, network: HostNetwork, contract: Contract, step: str) -> list[Detections]:
         pipeline, found = CpuPipeline(network, contract, FOR_SCORING), []

@@ -1,5 +1,6 @@
 """The frames that a build tries its engines on. Calibration sees none of them."""
 
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,9 @@ class Trial:
             yield self.labelled.samples[position].read() if self.labelled else self.unlabelled[position]
 
     def save_check_frames(self, path: Path, spec: InputSpec) -> None:
+        if self.stored_at:  # as they are: JPEG loses a little each time
+            shutil.copyfile(self.stored_at, path)
+            return
         cv2, images = require("cv2", "opencv"), shrunk(map(as_frame, self.sample(_STORED_FRAMES)), spec)
         np.savez(path, *(cv2.imencode(".jpg", image)[1] for image in images))
 

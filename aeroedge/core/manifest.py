@@ -87,6 +87,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     calibration_frames: int | None
     check: Check | None = None  # None only while the build is under way
     reshaped_from_hw: tuple[int, int] | None = None  # the size at which the graph was exported, if another
+    kept_by_reshaping: float | None = None  # the float mAP50-95 at this size, over that at that one
     busiest_cells: tuple[int, ...] = ()  # by level: the most that one frame fired, which sizes a sparse head
     gate: Gate | None = None  # None if there were no frames to try, or if the engine is the float model itself
     attempts: tuple[Attempt, ...] = ()

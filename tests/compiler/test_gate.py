@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from aeroedge import Detections, Detector, InputError, ModelError, build_engine, calibrate
+from aeroedge import Detections, Detector, InputError, ModelError, ModelOptions, build_engine, calibrate, evaluate
 from aeroedge.compiler import candidates
 from aeroedge.compiler.candidates import Candidate, choose_engine
 from aeroedge.compiler.gate import Judge
@@ -19,6 +19,7 @@ from aeroedge.core.progress import silent
 from aeroedge.data.folder import read_dataset
 from aeroedge.data.formats.yolo import write_labels
 from aeroedge.evaluation.agreement import soft_agreement
+from aeroedge.evaluation.classes import map_classes
 from aeroedge.runtime.backends.onnxruntime import cpu_network
 from tests.support import models
 from tests.support.pictures import scene
@@ -39,8 +40,11 @@ def val(tmp_path_factory, cpu_engine):
 def gate_of(onnx_file, trial, harm):
     """`harm` changes the float outputs, given the frame's number."""
     source, frames = load_source(onnx_file, None, None, silent), iter(range(99))
+    classes = map_classes(models.CLASS_NAMES, models.CLASS_NAMES, None, ())
     network = cpu_network(source.model.SerializeToString())
-    return Judge(source, trial, silent).judge(lambda images: harm(next(frames), *network(images)), source.contract, "")
+    return Judge(source, trial, classes, silent).judge(
+        lambda images: harm(next(frames), *network(images)), source.contract, ""
+    )
 
 
 def test_a_score_that_slips_across_the_threshold_costs_little_and_a_lost_box_all():
@@ -81,6 +85,12 @@ def test_an_engine_that_loses_accuracy_is_not_installed(onnx_file, frames_folder
     with pytest.raises(ModelError, match=r"on 8 labelled images.*mAP50-95 \d+\.\d% .*99% is needed(.|\n)*fp16"):
         build_engine(onnx_file, "engine", precision="int8", calibration="table.json", val=val)
     assert not Path("engine").exists()
+
+
+def test_what_reshaping_costs_is_told_apart(onnx_file, cpu_engine, val):
+    folder = build_engine(onnx_file, val=val, options=ModelOptions(size_hw=(96, 160)))
+    share = evaluate(folder.path, val).map50_95 / evaluate(cpu_engine, val).map50_95
+    assert folder.manifest.kept_by_reshaping == pytest.approx(share, abs=1e-3) and share < 0.9
 
 
 def test_check_frames_gate_a_rebuild_unless_they_were_left_out(onnx_file, val):

@@ -102,7 +102,7 @@ def test_classes_go_by_name_or_by_group():
         ["Bus", "x", "awning tricycle"], ["awning-tricycle", "bus"], None, ["bus"]
     ).from_model.tolist() == [1, -1, 0]
     coco = map_classes(
-        ["person", "bicycle", "car", "motorcycle", "airplane", "bus", "train", "truck"], CLASS_NAMES, None, CLASS_NAMES
+        ["person", "bicycle", "car", "motorcycle", "airplane", "bus", "train", "truck"], CLASS_NAMES, None, ()
     )
     assert coco.names == ("person", "car", "truck", "bus")
     assert coco.from_data.tolist() == [0, 0, -1, 1, 1, 2, -1, -1, 3, -1]
