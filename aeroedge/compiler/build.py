@@ -74,7 +74,8 @@ def build_engine(
     target, options = choose_target(backend, precision), options or ModelOptions()
     labelled = read_dataset(val) if val else None
     source = load_source(model, weights, options, progress)
-    classes = labelled and map_classes(source.contract.head.class_names, labelled.class_names, class_map, needed=())
+    class_names = source.contract.head.class_names
+    classes = map_classes(class_names, labelled.class_names, class_map, needed=()) if labelled else None
     builder = _plan_builder(target, workspace_mb, timing_cache, progress)
 
     with whole_folder(output, FILE_NAMES) as draft:
