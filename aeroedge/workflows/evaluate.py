@@ -62,7 +62,7 @@ def evaluate(
         if Path(output).is_file():
             raise InputError(f"{output} is a file, and a folder is needed for the report and its pictures.")
     dataset = read_dataset(data, split)
-    labelled = {name: row for row, name in enumerate(dataset.class_names) if dataset.object_counts[row]}
+    labelled = {dataset.class_names[row]: row for row in np.flatnonzero(dataset.object_counts).tolist()}
     with open_subject(model, size_hw, device, backend) as subject:
         classes = map_classes(subject.contract.head.class_names, dataset.class_names, class_map, labelled)
         scored = dataset.with_classes(classes.names, classes.from_data)

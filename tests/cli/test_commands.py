@@ -68,7 +68,7 @@ def test_from_a_model_to_results(aeroedge, workspace):
     assert (cv2.imread("drawn/frame3.png") != scene(3)).any(axis=2)[y1:y2, x1].mean() > 0.9 and x2 > x1
 
     status, printed = aeroedge("detect engines/plain out.mp4 --jsonl again.jsonl --images stills --max-detections 2")
-    assert status == 0 and "12 frame(s) were cut at 2" in printed
+    assert status == 0 and "12 frame(s) held more objects" in printed
     assert json.loads(Path("again.jsonl").read_text().splitlines()[5])["time_s"] == 1
     assert Path("stills/out_000011.jpg").exists()
 
@@ -110,7 +110,7 @@ BAD_INPUT = {
     f"{BUILD} best.pt": "yolo export model=best.pt format=onnx opset=19",
     f"{BUILD} last.pth": "--weights last.pth",
     f"{BUILD} frames": "not an engine folder",
-    f"{BUILD} engine --size 320": "preprocessing and names are fixed",
+    f"{BUILD} engine --scale 1": "preprocessing and names are fixed",
     f"{BUILD} engine/source.onnx": "would overwrite",
     f"{BUILD} dynamic.onnx --size 100": "multiple of its largest stride",
     f"{BUILD} dynamic.onnx --size 99999": "from 1 to 8192",
@@ -178,6 +178,13 @@ def test_stopping_a_build_leaves_the_old_engine(workspace, stop):
         process.send_signal(stop)
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 130 and files() == before
+
+
+def test_the_options_that_shape_and_gate_a_build(aeroedge, workspace, tiny_set):
+    options = "--frame 1920x540 --size 256 --classes bus,car --head DENSE --precision fp16 --map car,bus+truck"
+    status, printed = aeroedge(f"build-engine yolo.onnx {options} --val", tiny_set)
+    assert status == 0 and "256x96 RGB" in printed and "2: bus, car" in printed
+    assert "inconclusive, on 8 labelled images" in printed and "--no-check-frames" in printed
 
 
 def test_from_a_dataset_to_a_score(aeroedge, tiny_set):

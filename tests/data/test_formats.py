@@ -185,7 +185,7 @@ def test_an_image_resized_since_and_a_size_of_zero(stated, box):
 def test_visdrones_ignored_regions_and_others():
     picture("d/images/a.jpg")
     regions = ["0,0,10,40,0,0,0,0", "5,0,10,40,0,0,0,0"]
-    write("d/annotations/a.txt", [*regions, "5,0,20,9,1,4,0,0", "6,0,20,9,1,4,0,0", "50,0,9,9,1,11,0,0"])
+    write("d/annotations/a.txt", [*regions, "5,0,20,9,1,4,0,0", '"6";"0";20;9;1;4;0;0', "50,0,9,9,1,11,0,0"])
     dataset = read_dataset("d")
     assert objects_of(dataset) == {"a": [("car", 6, 0, 26, 9)]}
     assert dataset.samples[0].ignored_xyxy.tolist() == [[0, 0, 10, 40], [5, 0, 15, 40]]

@@ -51,8 +51,9 @@ def number_rows(path: Path | None, needed: str) -> Iterator[tuple[str, list[floa
     """Each line that is not empty, as its place for an error message and its numbers."""
     for number, line in enumerate(read_text(path).splitlines() if path else (), 1):
         place = f"{path}, line {number},"
+        bare = line.replace('"', "").strip(",; \t")
         try:
-            row = [float(part) for part in re.split(r"\s*[,;]\s*|\s+", line.strip(",; \t")) if line.strip(",; \t")]
+            row = [float(part) for part in re.split(r"\s*[,;]\s*|\s+", bare) if bare]
         except ValueError:
             row = [math.nan]
         if not all(map(math.isfinite, row)):
