@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 REPORT ?= out/gpu-check
 # The real Python bindings of each supported TensorRT. The tests hold our calls against them.
 TENSORRT := 10.3:tensorrt-cu12-bindings==10.3.0 10.16:tensorrt-cu12-bindings==10.16.1.11 \
@@ -11,8 +12,8 @@ demo: .venv/.installed
 	$(BIN)/aeroedge demo -o out/demo
 
 test: lint .venv/tensorrt/.installed
-	$(BIN)/pytest -q -m 'not gpu'
-	$(BIN)/pytest -q -m gpu --gpu=simulated
+	$(PYTEST) -m 'not gpu'
+	$(PYTEST) -m gpu --gpu=simulated
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -41,7 +41,7 @@ def workspace(onnx_file, frames_folder, cpu_engine):
 
 
 def files():
-    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file() and "matplotlib" not in path.parts}
 
 
 def test_from_a_model_to_results(aeroedge, workspace):

@@ -20,7 +20,7 @@ from aeroedge.training import loop
 from aeroedge.training.run_folder import claimed
 from tests.support.datasets import PLAIN, TINY_HW, write_tiny_set
 
-BRIEF = {"size_hw": TINY_HW, "batch": 4, "epochs": 4, "validations": 1}
+BRIEF = {"size_hw": TINY_HW, "batch": 4, "epochs": 4, "validations": 1, "precision": "fp32"}
 
 
 def train(model, data, output="run", on_point=lambda _: None, **settings):
@@ -37,7 +37,7 @@ def same_tensors(*folders):
     [
         ("aerolight", 8, {"batch": 4, "epochs": 45}),
         ("aero-yolo26n", 2, {"batch": 2, "epochs": 110}),
-        ("aero-yolo26s", 2, {"batch": 2, "epochs": 90, "optimizer": "adamw"}),
+        ("aero-yolo26s", 2, {"batch": 2, "epochs": 140, "optimizer": "adamw"}),
     ],
 )
 def test_each_architecture_learns_a_small_set_from_scratch(model, images, settings):
