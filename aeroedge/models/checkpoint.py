@@ -96,6 +96,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], key: str, descripti
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name).clone() for name in file.offset_keys()}, file.metadata() or {}
+            names = file.keys()
+            return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
     except (OSError, safetensors.SafetensorError) as error:
         raise ModelError(f"Cannot read {path}: {first_line(error)}. Give a whole .safetensors file.") from error
