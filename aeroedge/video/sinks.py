@@ -54,8 +54,8 @@ def video_sink(path: Path, fps: Fraction | None) -> Iterator[Callable[[np.ndarra
     def write(image: np.ndarray, time_s: float | None) -> None:
         nonlocal count, last_pts
         if not count:
-            stream.height, stream.width = (side + side % 2 for side in image.shape[:2])  # 4:2:0 needs even sides
-        picture = av.VideoFrame.from_ndarray(_fitted(image, (stream.height, stream.width)), format="bgr24")
+            codec.height, codec.width = (side + side % 2 for side in image.shape[:2])  # 4:2:0 needs even sides
+        picture = av.VideoFrame.from_ndarray(_fitted(image, (codec.height, codec.width)), format="bgr24")
         wanted = round((count / rate if time_s is None else time_s) * _TICKS_PER_S)
         picture.pts = last_pts = max(wanted, last_pts + _TICKS_PER_S // 1000)  # muxers refuse time that stands still
         picture.time_base = tick
@@ -65,7 +65,8 @@ def video_sink(path: Path, fps: Fraction | None) -> Iterator[Callable[[np.ndarra
     try:
         with whole_file(path) as draft, av.open(str(draft), "w") as container:
             stream = container.add_stream("libx264", rate, options={"preset": "veryfast", "crf": "21"})
-            stream.codec_context.time_base, stream.codec_context.colorspace = tick, _BT601
+            codec = stream.codec_context
+            codec.time_base, codec.colorspace = tick, _BT601
             yield write
             container.mux(stream.encode())
     except av.FFmpegError as error:

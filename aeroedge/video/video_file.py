@@ -58,7 +58,7 @@ class VideoFile:
         count, end_s = 0, 0.0
         with _open(self.path) as container:
             stream = container.streams.video[0]
-            stream.thread_type = "AUTO"
+            stream.codec_context.thread_type = "AUTO"
             tick_s = stream.time_base or Fraction(0)
             try:
                 for decoded in container.decode(stream):
