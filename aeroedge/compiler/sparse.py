@@ -21,6 +21,7 @@ MOST_CELLS = 3839  # TensorRT's TopK takes 3,840, and one tells of an overflow
 _MARGIN, _LEAST_SHARE, _LEAST_CELLS = 2, 1 / 32, 256
 _WORTHWHILE = 0.7  # of a level's dense multiply-adds
 _POINTWISE = {"Sigmoid", "Mul", "Relu", "LeakyRelu", "HardSwish", "HardSigmoid", "Clip", "Mish"}
+_OF_DFL = {"Softmax", "Conv", "MatMul", "Mul", "ReduceSum"}
 DECODING, PATCHES = "aeroedge/sparse/", "aeroedge/patches/"  # how the names of the new nodes start
 
 
@@ -33,6 +34,11 @@ class _Branch(NamedTuple):
     @property
     def reach(self) -> int:
         return sum(map(_reach_of, self.nodes))
+
+    def flattened(self, node: "_Nodes") -> Tensor:
+        """Its dense output, as (1, channels, cells)."""
+        output = self.nodes[-1].outputs[0]
+        return node("Reshape", output, _ints(1, output.shape[1], -1))
 
     def cost_of_a_patch(self) -> float:
         """In dense cells."""
@@ -53,15 +59,31 @@ def count_fired(logits: np.ndarray, contract: Contract) -> np.ndarray:
 
 def cells_to_keep(model: onnx.ModelProto, contract: Contract, busiest: Sequence[int]) -> tuple[int, ...]:
     """For each level, given the most cells that one frame fired there. A level that would gain nothing keeps all."""
-    kept = []
-    for branch, fired in zip(_branches(graphs.to_graph(model), contract), busiest, strict=True):
+    graph, kept = graphs.to_graph(model), []
+    branches = _branches(graph, contract)
+    for branch, fired in zip(branches, busiest, strict=True):
         cells = int(np.prod(branch.entry.shape[2:]))
         wanted = -(-int(max(fired * _MARGIN, cells * _LEAST_SHARE, _LEAST_CELLS)) // 32) * 32
         count = min(wanted, MOST_CELLS)
         kept.append(count if fired < count < _WORTHWHILE * cells / branch.cost_of_a_patch() else cells)
     if sum(kept) == contract.head.cell_count:
         raise ModelError("No level has so many idle cells that a sparse head would gain. Use --head dense.")
+    _check_decoding(graph, branches, contract)
     return tuple(kept)
+
+
+def _check_decoding(graph: Graph, branches: list[_Branch], contract: Contract) -> None:
+    """The sparse head replaces all that follows the branches, so that must be plain distances or DFL, and no more."""
+    node = _Nodes(graph, DECODING)
+    ours = node("Concat", *(_distances(node, branch, branch.flattened(node)) for branch in branches), axis=2)
+    found, expected = graphs.runner(graph, [ours, graph.outputs[1]])(next(graphs.probe_inputs(contract.input)))
+    # A clamp may not act on the probe, so operators that DFL has no use for are refused too.
+    decoding = graphs.reach(graph.outputs[1].inputs, graphs.producers)
+    operators = {one.op for one in graphs.tail(graph) if id(one) in decoding} | {graph.outputs[1].inputs[0].op}
+    if operators - graphs.REARRANGING - _OF_DFL or not np.allclose(found, expected, 1e-3, 1e-3):
+        raise ModelError(
+            "The head turns its box branch's outputs into distances in a way of its own. Use --head dense."
+        )
 
 
 def to_sparse(model: onnx.ModelProto, contract: Contract, kept: tuple[int, ...]) -> tuple[onnx.ModelProto, Contract]:
@@ -83,8 +105,8 @@ def to_sparse(model: onnx.ModelProto, contract: Contract, kept: tuple[int, ...])
             raw = _run_on_patches(_Nodes(graph, f"{PATCHES}{level}/"), branch, chosen)
             raw = node("Transpose", node("Reshape", raw, _ints(1, count, -1)), perm=[0, 2, 1])
         else:
-            raw = node("Reshape", branch.nodes[-1].outputs[0], _ints(1, -1, size))
-        distances = _distances(node, raw, len(branch.nodes[-1].inputs[1].values) // 4)
+            raw = branch.flattened(node)
+        distances = _distances(node, branch, raw)
         logits.append(level_logits)
         boxes.append(node("Add", node("Mul", distances, np.array(stride, np.float32)), centres))
         start += size
@@ -153,9 +175,9 @@ def _run_on_patches(node: _Nodes, branch: _Branch, chosen: Tensor) -> Tensor:
     return branch.nodes[-1].outputs[0]
 
 
-def _distances(node: _Nodes, raw: Tensor, bins: int) -> Tensor:
+def _distances(node: _Nodes, branch: _Branch, raw: Tensor) -> Tensor:
     """From (1, 4 * bins, cells) to (1, 4, cells): the mean of each side's distribution, as DFL has it."""
-    if bins == 1:
+    if (bins := len(branch.nodes[-1].inputs[1].values) // 4) == 1:
         return raw
     shares = node("Softmax", node("Reshape", raw, _ints(1, 4, bins, -1)), axis=2)
     return node("ReduceSum", node("Mul", shares, np.arange(bins, dtype=np.float32)[:, None]), _ints(2), keepdims=0)

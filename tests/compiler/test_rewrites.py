@@ -8,9 +8,10 @@ import onnx
 import pytest
 
 from aeroedge import Detector, InputError, ModelError, ModelOptions, build_engine, calibrate
-from aeroedge.compiler.graphs import probe_inputs
+from aeroedge.compiler.graphs import add_node, probe_inputs, to_graph, to_model
 from aeroedge.compiler.reshape import reshape_input
 from aeroedge.compiler.source import load_source
+from aeroedge.compiler.sparse import cells_to_keep
 from aeroedge.core.contract import Contract, Head, InputSpec
 from aeroedge.core.progress import silent
 from aeroedge.runtime.backends.onnxruntime import cpu_network
@@ -137,6 +138,18 @@ def test_a_sparse_head_is_sized_by_the_frames_and_says_when_one_overflows_it(fra
     found = Detector("sparse")(scene())
     assert_close(found, Detector(build_engine("sparse", "dense", head="dense").path)(scene()), share=1, iou=0.999)
     assert not found.truncated and Detector("sparse", confidence=0.02)(scene()).truncated
+
+
+@pytest.mark.parametrize("op", ["Relu", "Mul"])
+def test_a_head_that_decodes_its_distances_in_another_way_is_not_made_sparse(op):
+    source = source_of(models.save("m.onnx", "top_k"), size_hw=(384, 640))
+    assert cells_to_keep(source.model, source.contract, (0, 0)) == (256, 256)
+    graph = to_graph(source.model)
+    plain = graph.outputs[1]
+    plain.name = "plain"
+    graph.outputs[1] = add_node(graph, op, [plain, *([np.array(2, np.float32)] if op == "Mul" else [])], "distances")
+    with pytest.raises(ModelError, match="in a way of its own"):
+        cells_to_keep(to_model(graph), source.contract, (0, 0))
 
 
 def test_a_busy_model_stays_dense_and_a_sparse_head_needs_frames(onnx_file, frames_folder):

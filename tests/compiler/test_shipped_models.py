@@ -9,6 +9,7 @@ import torch
 from aeroedge import InputError, ModelError, ModelOptions, build_engine
 from aeroedge.compiler.graphs import probe_inputs
 from aeroedge.compiler.source import load_source, name_of
+from aeroedge.compiler.sparse import cells_to_keep
 from aeroedge.core.progress import silent
 from aeroedge.models.catalog import CATALOG, STARTER_FILE
 from aeroedge.models.checkpoint import Checkpoint, read_tensors
@@ -45,6 +46,7 @@ def test_reshaping_area_attention_gives_what_pytorch_does_at_that_size(starter):
 
 
 def test_the_starters_two_layer_box_branch_is_the_same_sparse_at_the_borders_too(starter):
+    assert cells_to_keep(starter.model, starter.contract, (0, 0, 0)) == (256, 1024, 256)
     assert_sparse_is_dense(starter, (3000, 1000, 255))
 
 
