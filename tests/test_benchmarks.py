@@ -10,8 +10,8 @@ import pytest
 
 from aeroedge import Detections
 from aeroedge.benchmark import timing
-from aeroedge.evaluation.agreement import count_matched
 from tests.support.native import ROOT
+from tests.support.pictures import count_matched
 
 
 def test_the_timing_loop_takes_turns_and_leaves_out_the_warm_up(monkeypatch):

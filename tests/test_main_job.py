@@ -13,8 +13,8 @@ import pytest
 from aeroedge import Detections, Detector, build_engine, evaluate, open_source
 from aeroedge.data.formats.visdrone import CLASS_NAMES
 from aeroedge.data.scenes import generate_flight
-from aeroedge.evaluation.agreement import count_matched
 from aeroedge.workflows.demo import FLIGHT_FRAMES, FLIGHT_HW, FLIGHT_SEED
+from tests.support.pictures import count_matched
 
 
 def read_jsonl(path):

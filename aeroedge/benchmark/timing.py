@@ -1,9 +1,13 @@
 """The one timing loop."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
+
+from aeroedge.runtime.detector import Detector
 
 
 def time_interleaved(
@@ -24,3 +28,11 @@ def time_interleaved(
                 contender(number)
                 latency_ms[name][number] = (time.perf_counter() - started) * 1e3
     return latency_ms
+
+
+def time_engines(engines: Sequence[Path], image: np.ndarray, calls: int, turn: int) -> list[float]:
+    """Each engine folder's median ms from this frame to boxes."""
+    with ExitStack() as stack:
+        detectors = {str(path): stack.enter_context(Detector(path)) for path in engines}
+        contenders = {name: lambda _, one=one: one(image) for name, one in detectors.items()}
+        return [float(np.median(ms)) for ms in time_interleaved(contenders, calls, warm_up=2, turn=turn).values()]

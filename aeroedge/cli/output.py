@@ -99,6 +99,6 @@ def print_manifest(manifest: Manifest) -> None:
 
 
 def _ungated(manifest: Manifest) -> str:
-    if (manifest.backend, manifest.precision, manifest.contract.head.sparse) == ("onnxruntime", "fp32", ()):
+    if manifest.is_the_float_model:
         return "this engine is the float model"
     return "not measured, for want of frames: pass --val or --calibration"

@@ -1,17 +1,15 @@
 """Building a few engines, timing them here, and keeping the fastest that keeps its accuracy."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from aeroedge.benchmark.timing import time_interleaved
+from aeroedge.benchmark.timing import time_engines
 from aeroedge.core.errors import ModelError, first_line
 from aeroedge.core.manifest import Attempt, EngineFolder, Gate, Precision
 from aeroedge.core.progress import Progress
-from aeroedge.runtime.detector import Detector
 
 _CALLS_ON_A_CPU, _CALLS_ON_A_GPU = 12, 100
 _LEAST_GAIN = 1.03  # a simpler candidate goes before one that is no faster than this
@@ -75,10 +73,7 @@ def _looks_good(gate: Gate | None) -> bool:
 
 def _time(built: dict[Candidate, EngineFolder], image: np.ndarray, progress: Progress) -> dict[Candidate, float]:
     progress("Timing the candidates", 0, None)
-    with ExitStack() as stack:
-        detectors = {str(one): stack.enter_context(Detector(folder.path)) for one, folder in built.items()}
-        calls = _CALLS_ON_A_GPU if next(iter(built.values())).manifest.gpu else _CALLS_ON_A_CPU
-        contenders = {name: lambda _, one=one: one(image) for name, one in detectors.items()}
-        latency_ms = time_interleaved(contenders, calls, warm_up=2, turn=4)
+    calls = _CALLS_ON_A_GPU if next(iter(built.values())).manifest.gpu else _CALLS_ON_A_CPU
+    latency_ms = time_engines([folder.path for folder in built.values()], image, calls, turn=4)
     progress("Timing the candidates", 1, 1)
-    return {one: round(float(np.median(latency_ms[str(one)])), 3) for one in built}
+    return {one: round(ms, 3) for one, ms in zip(built, latency_ms, strict=True)}

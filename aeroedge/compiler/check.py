@@ -45,8 +45,7 @@ def vet_engine(
     with _finished_network(folder) as (network, ran):
         check = _check_outputs(network, ran, manifest, evidence)
         progress("Checking the engine", 1, 1)
-        is_the_float_model = (manifest.backend, *candidate) == ("onnxruntime", "fp32", False)
-        if judge and not is_the_float_model:
+        if judge and not manifest.is_the_float_model:
             gate = judge.judge(network, manifest.contract, str(candidate))
     if gate and gate.verdict == "fail":
         lost = "; ".join(str(one) for one in gate.measures if one.high < one.limit)
@@ -59,10 +58,11 @@ def vet_engine(
 
 def _check_outputs(network: HostNetwork, ran: str, manifest: Manifest, evidence: Evidence) -> Check:
     source, precision = evidence.source, manifest.precision
-    inputs, described = [next(graphs.probe_inputs(source.contract.input))], "a generated pattern"
     if evidence.data:
         inputs = [images.copy() for images in itertools.islice(evidence.data, _CHECK_FRAMES)]
         described = f"{len(inputs)} of the calibration frames"
+    else:
+        inputs, described = [next(graphs.probe_inputs(source.contract.input))], "a generated pattern"
     expected, found = (list(map(one, inputs)) for one in (cpu_network(source.model.SerializeToString()), network))
     if not all(np.isfinite(values).all() for outputs in expected for values in outputs):
         raise ModelError("The float model itself gives NaN or infinity. Check its weights, --scale, --mean and --std.")

@@ -1,7 +1,6 @@
 """The accuracy gate: an engine's detections against the float model's, at the same input size, on the same frames."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from aeroedge.compiler.sparse import count_fired
 from aeroedge.compiler.trial import Trial
 from aeroedge.core.contract import Contract
 from aeroedge.core.detections import Detections
-from aeroedge.core.frame import as_frame
 from aeroedge.core.manifest import Gate, Measure
 from aeroedge.core.progress import Progress
 from aeroedge.evaluation.agreement import soft_agreement
@@ -19,7 +17,7 @@ from aeroedge.evaluation.matching import Matches, match
 from aeroedge.evaluation.scores import FOR_SCORING, Ranking
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.backends.onnxruntime import cpu_network
-from aeroedge.runtime.cpu import CpuPipeline
+from aeroedge.runtime.cpu import host_detector
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
 
 # The least share of the float model's figure. docs/engines.md says how the limit on agreement was set.
@@ -37,29 +35,18 @@ class Judge:
     def __init__(self, source: Source, trial: Trial, classes: ClassMap | None, progress: Progress) -> None:
         """`classes` goes with a labelled trial."""
         self._source, self._trial, self._progress = source, trial, progress
-        self._fired: list[np.ndarray] = []
         if trial.labelled and classes:
-            self._classes, self._samples = (
-                classes,
-                trial.labelled.with_classes(classes.names, classes.from_data).samples,
-            )
-
-    @cached_property
-    def _reference(self) -> list[Detections]:
-        network, contract = cpu_network(self._source.model.SerializeToString()), self._source.contract
+            self._classes = classes
+            self._samples = trial.labelled.with_classes(classes.names, classes.from_data).samples
+        network, fired = cpu_network(source.model.SerializeToString()), []
 
         def counting(images: np.ndarray) -> Sequence[np.ndarray]:
             outputs = network(images)
-            self._fired.append(count_fired(outputs[0], contract))
+            fired.append(count_fired(outputs[0], source.contract))
             return outputs
 
-        return self._detect(counting, contract, "Running the float model")
-
-    @property
-    def busiest_cells(self) -> np.ndarray:
-        """By level: the most cells that any one frame fired."""
-        frame_count = len(self._reference)  # which counts them as it runs
-        return np.max(self._fired[:frame_count], axis=0)
+        self._reference = self._detect(counting, source.contract, "Running the float model")
+        self.busiest_cells: np.ndarray = np.max(fired, axis=0)  # by level: the most that any one frame fired
 
     def judge(self, network: HostNetwork, contract: Contract, title: str) -> Gate:
         reference, found = self._reference, self._detect(network, contract, f"Gating {title}")
@@ -89,9 +76,9 @@ class Judge:
         return round(float(ratios_of(np.arange(len(before)))[0]), 4)
 
     def _detect(self, network: HostNetwork, contract: Contract, step: str) -> list[Detections]:
-        pipeline, found = CpuPipeline(network, contract, FOR_SCORING), []
+        detect, found = host_detector(network, contract, FOR_SCORING), []
         for image in self._trial:
-            found.append(pipeline.submit(as_frame(image))())
+            found.append(detect(image))
             self._progress(step, len(found), len(self._trial))
         return found
 

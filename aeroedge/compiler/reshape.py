@@ -13,8 +13,8 @@ import onnx
 from onnx import numpy_helper
 
 from aeroedge.compiler import graphs
-from aeroedge.compiler.options import write_metadata
-from aeroedge.core.contract import IMAGES, Contract, grid_cells
+from aeroedge.compiler.options import metadata_of, write_metadata
+from aeroedge.core.contract import IMAGES, Contract, dense_contract
 from aeroedge.core.errors import ModelError, first_line
 
 Shape = tuple[int, ...]
@@ -38,12 +38,9 @@ def reshape_input(
         raise ModelError(f"{fixed}: it decodes its own boxes. {remedy}")
     if any(side % max(head.strides) for side in (*old_hw, *size_hw)):
         raise ModelError(f"{fixed}: all sides must be multiples of its largest stride, {max(head.strides)}. {remedy}")
-    cell_count = grid_cells(size_hw, head.strides).shape[1]
-    spec, head = (
-        msgspec.structs.replace(contract.input, size_hw=size_hw),
-        msgspec.structs.replace(head, cell_count=cell_count),
-    )
-    contract, model = Contract(spec, head), onnx.shape_inference.infer_shapes(model)  # which also copies it
+    spec, metadata = msgspec.structs.replace(contract.input, size_hw=size_hw), metadata_of(model)
+    contract = dense_contract(spec, head.class_names, head.strides, head.needs_nms)
+    model = onnx.shape_inference.infer_shapes(model)  # which also copies it
     try:
         shapes = _retarget(model, old_hw, size_hw)
         if any(shapes[name] != shape for name, shape in contract.shapes.items()):
@@ -53,8 +50,8 @@ def reshape_input(
     del model.graph.value_info[:]
     for value in (*model.graph.input, *model.graph.output):
         value.CopyFrom(onnx.helper.make_tensor_value_info(value.name, onnx.TensorProto.FLOAT, shapes[value.name]))
-    model = graphs.to_model(graphs.to_graph(original := model))
-    onnx.helper.set_model_props(model, {entry.key: entry.value for entry in original.metadata_props})
+    model = graphs.to_model(graphs.to_graph(model))
+    onnx.helper.set_model_props(model, metadata)
     write_metadata(model, contract)
     return model, contract
 

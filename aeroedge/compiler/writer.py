@@ -1,7 +1,7 @@
 """Writing one candidate's engine folder."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from aeroedge.compiler.table import CalibrationTable, table_bytes
 from aeroedge.compiler.target import Target
 from aeroedge.compiler.tensorrt_builder import PlanBuilder
 from aeroedge.core.files import sha256_of, to_json
-from aeroedge.core.manifest import MANIFEST, MODEL, PLAN, SOURCE, TABLE, EngineFolder, Manifest, Plan
+from aeroedge.core.manifest import MANIFEST, MODEL, PLAN, SOURCE, TABLE, EngineFolder, Manifest, Plan, Precision
 from aeroedge.core.version import VERSION
 from aeroedge.runtime import machine
 from aeroedge.runtime.backends.select import CPU_BACKENDS
@@ -31,11 +31,14 @@ class FolderWriter:
     target: Target
     builder: PlanBuilder | None
     scratch: Path
+    _plans: dict[Precision, PrecisionPlan] = field(default_factory=dict)  # both heads start from the same one
 
     def write(self, candidate: Candidate) -> EngineFolder:
         source = self.source
         kept = cells_to_keep(source.model, source.contract, self.busiest_cells) if candidate.sparse else ()
-        layers = plan_precision(source, candidate.precision, self.table)
+        if candidate.precision not in self._plans:
+            self._plans[candidate.precision] = plan_precision(source, candidate.precision, self.table)
+        layers = self._plans[candidate.precision]
         layers = layers.with_sparse_head(kept) if kept else layers
         (folder := self.scratch / f"{candidate.precision}-{len(kept)}").mkdir()
         plan = self._write_files(folder, layers)

@@ -106,8 +106,13 @@ class Contract(msgspec.Struct, frozen=True):
         """That of the graph before its head was made sparse."""
         if not self.head.sparse:
             return self
-        cell_count = grid_cells(self.input.size_hw, self.head.strides).shape[1]
-        return Contract(self.input, msgspec.structs.replace(self.head, cell_count=cell_count, sparse=()))
+        return dense_contract(self.input, self.head.class_names, self.head.strides, self.head.needs_nms)
+
+
+def dense_contract(
+    spec: InputSpec, class_names: tuple[str, ...], strides: tuple[int, ...], needs_nms: bool
+) -> Contract:
+    return Contract(spec, Head(class_names, grid_cells(spec.size_hw, strides).shape[1], strides, needs_nms))
 
 
 def grid_cells(size_hw: tuple[int, int], strides: tuple[int, ...]) -> np.ndarray:

@@ -93,6 +93,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     attempts: tuple[Attempt, ...] = ()
     build_s: float = 0.0
 
+    @property
+    def is_the_float_model(self) -> bool:
+        """Then it is what the gate would compare it with."""
+        return (self.backend, self.precision, self.contract.head.sparse) == ("onnxruntime", "fp32", ())
+
 
 @dataclass(frozen=True)
 class EngineFolder:

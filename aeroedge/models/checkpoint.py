@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from aeroedge.core.contract import Contract, Head, InputSpec, grid_cells
+from aeroedge.core.contract import Contract, InputSpec, dense_contract
 from aeroedge.core.errors import InputError, ModelError, first_line
 from aeroedge.core.files import decode_versioned, whole_file
 from aeroedge.core.letterbox import SIDE_MULTIPLE, fitting_size_hw
@@ -38,9 +38,8 @@ class Checkpoint:
 
     @property
     def contract(self) -> Contract:
-        spec, strides = self.description.input, self.network.strides
-        cell_count = grid_cells(spec.size_hw, strides).shape[1]
-        return Contract(spec, Head(self.description.class_names, cell_count, strides, self.network.needs_nms))
+        described, network = self.description, self.network
+        return dense_contract(described.input, described.class_names, network.strides, network.needs_nms)
 
     def at_size(self, size_hw: tuple[int, int] | None) -> "Checkpoint":
         if size_hw is None:

@@ -9,10 +9,9 @@ import torch
 from aeroedge.core.contract import DISTANCES, LOGITS
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import DeviceError, InputError
-from aeroedge.core.frame import as_frame
 from aeroedge.models.checkpoint import Checkpoint
 from aeroedge.runtime.backends.base import HostNetwork
-from aeroedge.runtime.cpu import CpuPipeline
+from aeroedge.runtime.cpu import host_detector
 from aeroedge.runtime.decode import DecodeOptions
 from aeroedge.runtime.machine import has_nvidia_gpu
 
@@ -43,5 +42,4 @@ def host_network(checkpoint: Checkpoint, device: torch.device) -> HostNetwork:
 def checkpoint_detector(
     checkpoint: Checkpoint, options: DecodeOptions, device: torch.device
 ) -> Callable[[np.ndarray], Detections]:
-    pipeline = CpuPipeline(host_network(checkpoint, device), checkpoint.contract, options)
-    return lambda image: pipeline.submit(as_frame(image))()
+    return host_detector(host_network(checkpoint, device), checkpoint.contract, options)

@@ -16,7 +16,6 @@ class Head(nn.Module):
 
     def __init__(self, widths: Sequence[int], class_count: int, box_width: int, class_width: int, bins: int) -> None:
         super().__init__()
-        self.bins = bins
         self.box_features = nn.ModuleList(
             nn.Sequential(Conv(width, box_width, 3), Conv(box_width, box_width, 3)) for width in widths
         )

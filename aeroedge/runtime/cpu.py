@@ -7,7 +7,7 @@ import numpy as np
 
 from aeroedge.core.contract import Contract
 from aeroedge.core.detections import Detections
-from aeroedge.core.frame import Frame, PixelFormat, plane_shapes
+from aeroedge.core.frame import Frame, PixelFormat, as_frame, plane_shapes
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.decode import DecodeOptions, Decoder
 from aeroedge.runtime.preprocess import Preprocessor
@@ -34,3 +34,11 @@ class CpuPipeline:
 
     def close(self) -> None:
         """Host memory goes when the pipeline does."""
+
+
+def host_detector(
+    network: HostNetwork, contract: Contract, options: DecodeOptions
+) -> Callable[[np.ndarray], Detections]:
+    """From a BGR image to detections, for a network that is in no engine folder."""
+    pipeline = CpuPipeline(network, contract, options)
+    return lambda image: pipeline.submit(as_frame(image))()

@@ -1,14 +1,11 @@
 """The whole pipeline on the starter checkpoint, with no network and no data."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
-from aeroedge.benchmark.timing import time_interleaved
+from aeroedge.benchmark.timing import time_engines
 from aeroedge.compiler.build import build_engine
 from aeroedge.compiler.export import export
 from aeroedge.core.errors import InputError, require
@@ -17,7 +14,6 @@ from aeroedge.core.manifest import Backend, EngineFolder
 from aeroedge.core.progress import Progress, silent
 from aeroedge.data.scenes import generate_flight, write_scenes
 from aeroedge.models.catalog import STARTER
-from aeroedge.runtime.detector import Detector
 from aeroedge.video.detect import detect
 from aeroedge.video.sinks import video_sink
 from aeroedge.workflows.evaluate import evaluate
@@ -79,15 +75,11 @@ def _under(title: str, progress: Progress) -> Progress:
 
 def _measure(engines: list[EngineFolder], scenes: Path, progress: Progress) -> list[list[str]]:
     image = next(generate_flight(1, FLIGHT_HW, FLIGHT_SEED)).image
-    with ExitStack() as stack:
-        detectors = {engine.path.name: stack.enter_context(Detector(engine.path)) for engine in engines}
-        contenders = {name: lambda _, one=one: one(image) for name, one in detectors.items()}
-        latency_ms = time_interleaved(contenders, _TIMED_CALLS, warm_up=2, turn=5)
+    latency_ms = time_engines([engine.path for engine in engines], image, _TIMED_CALLS, turn=5)
     table = [["Engine", "Runs on", "mAP50", "mAP50-95", "ms a frame"]]
-    for engine in engines:
+    for engine, median_ms in zip(engines, latency_ms, strict=True):
         manifest, precision = engine.manifest, engine.manifest.precision.upper()
         scores = evaluate(engine.path, scenes, progress=_under(precision, progress))
         where = f"{manifest.backend}, {manifest.gpu.name if manifest.gpu else 'CPU'}"
-        median_ms = np.median(latency_ms[engine.path.name])
         table.append([precision, where, f"{scores.map50:.1%}", f"{scores.map50_95:.1%}", f"{median_ms:.1f}"])
     return table

@@ -3,6 +3,7 @@
 import numpy as np
 
 from aeroedge import Frame
+from aeroedge.core.boxes import ious
 from aeroedge.core.frame import plane_shapes
 from aeroedge.data.scenes import generate_flight
 
@@ -22,9 +23,18 @@ def assert_same(found, expected):
         np.testing.assert_array_equal(getattr(found, field), getattr(expected, field), field)
 
 
+def count_matched(reference, found, min_iou):
+    """How many reference boxes get a box of their class, each used once, that overlaps them by `min_iou` or more."""
+    iou = ious(reference.xyxy, found.xyxy) * (reference.class_id[:, None] == found.class_id)
+    matched = 0
+    for row in iou:
+        if row.max(initial=0) >= min_iou:
+            iou[:, row.argmax()] = 0
+            matched += 1
+    return matched
+
+
 def assert_close(found, expected, share=0.9, iou=0.9):
     """For two runs of a network whose arithmetic differs, so that scores near the threshold may cross it."""
-    from aeroedge.evaluation.agreement import count_matched
-
     assert len(expected) >= 5, "too few boxes to tell"
     assert count_matched(expected, found, iou) >= share * max(len(expected), len(found))
