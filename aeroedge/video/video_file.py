@@ -32,7 +32,8 @@ def open_video(path: Path) -> "VideoFile":
                 raise InputError(f"{path} holds no video. {remedy}")
             stream = container.streams.video[0]
             count = stream.frames or sum(packet.size > 0 for packet in container.demux(stream))
-            return VideoFile(path, count, stream.average_rate or stream.guessed_rate)
+            rate = stream.average_rate or stream.guessed_rate  # PyAV 19.2 has a rational type of its own
+            return VideoFile(path, count, Fraction(rate.numerator, rate.denominator) if rate else None)
     except av.FFmpegError as error:
         raise InputError(f"{path} is cut off or is not a video ({error.strerror}). {remedy}") from error
 
