@@ -19,8 +19,10 @@ if TYPE_CHECKING:
     from aeroedge.compiler.calibration import calibrate
     from aeroedge.compiler.export import export
     from aeroedge.compiler.options import ModelOptions
+    from aeroedge.compiler.recipe import read_recipe
     from aeroedge.data.folder import read_dataset
     from aeroedge.models.catalog import list_models
+    from aeroedge.training.fine_tune import fine_tune
     from aeroedge.training.train import train
     from aeroedge.workflows.demo import demo
     from aeroedge.workflows.evaluate import evaluate
@@ -44,10 +46,12 @@ __all__ = [
     "detect",
     "evaluate",
     "export",
+    "fine_tune",
     "inspect_engine",
     "list_models",
     "open_source",
     "read_dataset",
+    "read_recipe",
     "train",
     "write_submission",
 ]
@@ -63,8 +67,10 @@ _LAZY = {
     "demo": "workflows.demo",
     "evaluate": "workflows.evaluate",
     "export": "compiler.export",
+    "fine_tune": "training.fine_tune",
     "list_models": "models.catalog",
     "read_dataset": "data.folder",
+    "read_recipe": "compiler.recipe",
     "train": "training.train",
     "write_submission": "workflows.submission",
 }
@@ -73,7 +79,7 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'aeroedge' has no attribute {name!r}")
-    if name == "train":
+    if name in ("train", "fine_tune"):
         for module in ("torch", "safetensors", "matplotlib", "filelock", "cv2"):
             require(module, "train,opencv" if module == "cv2" else "train")
     return getattr(importlib.import_module(f"aeroedge.{_LAZY[name]}"), name)

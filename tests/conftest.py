@@ -10,7 +10,9 @@ import cv2
 import pytest
 
 import aeroedge
+from aeroedge.data.formats.yolo import write_labels
 from aeroedge.runtime import machine
+from aeroedge.runtime.backends import openvino
 from aeroedge.runtime.backends.tensorrt_library import load_library
 from tests.support import datasets, models, pictures
 from tests.support.native import ROOT
@@ -52,7 +54,15 @@ def _isolated(request, tmp_path, monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0" if request.config.option.gpu == "simulated" else "")
         monkeypatch.setattr(machine, "JETSON_MARKS", [])
         monkeypatch.setattr(machine, "GPU_NODES", tmp_path)
+    if "with_openvino" not in request.fixturenames:
+        monkeypatch.setattr(openvino, "is_installed", lambda: False)
     load_library.cache_clear()
+
+
+@pytest.fixture
+def with_openvino():
+    if not openvino.is_installed():
+        pytest.skip("OpenVINO is not installed")
 
 
 @pytest.fixture
@@ -83,6 +93,19 @@ def onnx_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def cpu_engine(onnx_file):
     return aeroedge.build_engine(onnx_file, onnx_file.parent / "engine", backend="onnxruntime").path
+
+
+@pytest.fixture(scope="session")
+def val(tmp_path_factory, cpu_engine):
+    """The random model's own detections, as labels."""
+    folder = tmp_path_factory.mktemp("val")
+    (folder / "classes.txt").write_text("\n".join(models.CLASS_NAMES))
+    with aeroedge.Detector(cpu_engine) as detector:
+        for seed in range(50, 58):
+            cv2.imwrite(str(folder / f"{seed}.png"), pictures.scene(seed))
+            found = detector(pictures.scene(seed))
+            write_labels(folder / f"{seed}.txt", found.xyxy, found.class_id, (180, 320))
+    return folder
 
 
 @pytest.fixture

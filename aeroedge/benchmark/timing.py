@@ -31,8 +31,10 @@ def time_interleaved(
 
 
 def time_engines(engines: Sequence[Path], image: np.ndarray, calls: int, turn: int) -> list[float]:
-    """Each engine folder's median ms from this frame to boxes."""
+    """Each engine folder's median ms from this frame to boxes; of a batched engine, a frame's share of a full batch."""
     with ExitStack() as stack:
         detectors = {str(path): stack.enter_context(Detector(path)) for path in engines}
-        contenders = {name: lambda _, one=one: one(image) for name, one in detectors.items()}
-        return [float(np.median(ms)) for ms in time_interleaved(contenders, calls, warm_up=2, turn=turn).values()]
+        batches = {name: [image] * one.manifest.contract.batch for name, one in detectors.items()}
+        contenders = {name: lambda _, name=name: list(detectors[name].stream(batches[name])) for name in detectors}
+        latency_ms = time_interleaved(contenders, calls, warm_up=2, turn=turn)
+        return [float(np.median(ms)) / len(batches[name]) for name, ms in latency_ms.items()]

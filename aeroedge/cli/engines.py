@@ -7,12 +7,11 @@ import typer
 
 import aeroedge
 from aeroedge.cli.model_options import with_model_options
-from aeroedge.cli.options import BuildBackend, ClassMap, Engine, RunBackend, choice, groups_of
+from aeroedge.cli.options import BuildBackend, ClassMap, Device, Engine, RunBackend, choice, groups_of
 from aeroedge.cli.output import out, print_json, print_manifest, progress_bars
-from aeroedge.compiler.defaults import DEFAULT_MAX_FRAMES, DEFAULT_WORKSPACE_MB
+from aeroedge.compiler.defaults import DEFAULT_MAX_FRAMES, DEFAULT_TUNING_STEPS, DEFAULT_WORKSPACE_MB
 from aeroedge.core.manifest import CHECK_FRAMES
 from aeroedge.models.catalog import CATALOG
-from aeroedge.runtime.backends.select import CPU_BACKENDS
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS
 
 Model = Annotated[
@@ -24,6 +23,8 @@ Model = Annotated[
 ]
 Weights = Annotated[Path | None, typer.Option(help="For a PyTorch module: safetensors, or a saved state dict.")]
 MaxFrames = Annotated[int, typer.Option(help="Calibrate on at most this many frames, spread evenly.")]
+Method = Annotated[str, typer.Option(help="INT8 ranges by entropy, percentile or mse; auto measures all three.")]
+Footage = Annotated[Path, typer.Option(help="A folder of images, or a video.")]
 OutputFile = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 
 
@@ -47,18 +48,63 @@ def export(model: Model, output: OutputFile, options: Any, weights: Weights = No
 @with_model_options
 def calibrate(
     model: Model,
-    data: Annotated[Path, typer.Option(help="A folder of images, or a video.")],
+    data: Footage,
     output: OutputFile,
     options: Any,
+    method: Method = "auto",
     weights: Weights = None,
     max_frames: MaxFrames = DEFAULT_MAX_FRAMES,
 ) -> None:
     """Measure INT8 ranges and save them as a table: JSON, or TensorRT's format if the name ends in .cache."""
     with progress_bars() as progress:
         table = aeroedge.calibrate(
-            model, data, output, weights=weights, options=options, max_frames=max_frames, progress=progress
+            model,
+            data,
+            output,
+            method=choice(method),
+            weights=weights,
+            options=options,
+            max_frames=max_frames,
+            progress=progress,
         )
-    out.print(f"Wrote {output}: ranges for {len(table.ranges)} tensors, from {table.frames} frames.")
+    errors = ", ".join(f"{name} {error}" for name, error in table.errors.items())
+    out.print(f"Output error with every layer in INT8: {errors}.")
+    out.print(f"Wrote {output}: {table.method} ranges for {len(table.ranges)} tensors, from {table.frames} frames.")
+
+
+@with_model_options
+def fine_tune(
+    model: Model,
+    data: Footage,
+    output: OutputFile,
+    options: Any,
+    steps: Annotated[int, typer.Option(help="Each learns from one frame.")] = DEFAULT_TUNING_STEPS,
+    method: Method = "auto",
+    device: Device = "auto",
+    weights: Weights = None,
+    max_frames: MaxFrames = DEFAULT_MAX_FRAMES,
+) -> None:
+    """Calibrate, then tune the INT8 weights to follow the float model. Build with --calibration on the table."""
+    with progress_bars() as progress:
+        table = aeroedge.fine_tune(
+            model,
+            data,
+            output,
+            steps=steps,
+            method=choice(method),
+            device=choice(device),
+            weights=weights,
+            options=options,
+            max_frames=max_frames,
+            progress=progress,
+        )
+    before, after = table.tuning_errors or (None, None)
+    out.print(f"Output error on held-out frames: {before} before tuning, and {after} after.")
+    out.print(f"Wrote {output}{'.' if table.tuned else ', without the tuned weights, which were no better.'}")
+
+
+def _take_defaults_from(context: typer.Context, recipe: Path | None) -> None:
+    context.default_map = aeroedge.read_recipe(recipe) if recipe else None
 
 
 @with_model_options
@@ -67,18 +113,26 @@ def build_engine(
     options: Any,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The engine folder (engines/NAME).")] = None,
     precision: Annotated[
-        str, typer.Option(help="fp32, fp16 or int8; auto is the fastest that passes the gate.")
+        str, typer.Option(help="fp32, fp16, bf16 or int8; auto is the fastest that passes the gate.")
     ] = "auto",
     calibration: Annotated[Path | None, typer.Option(help="A folder of images, a video, or a table.")] = None,
+    method: Method = "auto",
     val: Annotated[Path | None, typer.Option(help="A labelled dataset, on which the engine must keep its AP.")] = None,
     class_map: ClassMap = None,
     backend: BuildBackend = "auto",
     head: Annotated[str, typer.Option(help="dense or sparse; auto times both, given frames.")] = "auto",
+    batch: Annotated[int | None, typer.Option(help="Images in one run, as for the tiles of a frame (1).")] = None,
     check_frames: Annotated[bool, typer.Option(help="Keep 16 of your frames in the folder, to gate rebuilds.")] = True,
     weights: Weights = None,
     max_frames: MaxFrames = DEFAULT_MAX_FRAMES,
     workspace_mb: Annotated[int, typer.Option(help="The most scratch memory for TensorRT.")] = DEFAULT_WORKSPACE_MB,
     timing_cache: Annotated[Path | None, typer.Option(help="TensorRT's timings (under ~/.cache/aeroedge).")] = None,
+    recipe: Annotated[
+        Path | None,
+        typer.Option(
+            help="A board's options, from engines/. Yours go first.", is_eager=True, callback=_take_defaults_from
+        ),
+    ] = None,
 ) -> None:
     """Build an engine folder for this machine."""
     with progress_bars() as progress:
@@ -88,7 +142,9 @@ def build_engine(
             precision=choice(precision),
             backend=choice(backend),
             head=choice(head),
+            batch=batch,
             calibration=calibration,
+            method=choice(method),
             val=val,
             class_map=groups_of(class_map),
             check_frames=check_frames,
@@ -106,10 +162,10 @@ def build_engine(
     if CHECK_FRAMES in manifest.sha256:
         out.print(f"{CHECK_FRAMES} holds some of your frames. To share the folder without them: --no-check-frames")
     if manifest.cpu_fallback:
-        out.print("No NVIDIA GPU was found, so this engine is for ONNX Runtime on the CPU.")
+        out.print(f"No NVIDIA GPU was found, so this engine is for {manifest.backend} on the CPU.")
         out.print(f"For TensorRT, copy the folder to a machine with a GPU and run: aeroedge build-engine {folder.path}")
-    if manifest.backend in CPU_BACKENDS and manifest.precision != "fp32":
-        out.print(f"On a CPU, {manifest.precision} shows what that precision detects; fp32 is faster there.")
+    if manifest.backend in ("onnxruntime", "torch") and manifest.precision != "fp32":
+        out.print(f"Here {manifest.precision} only shows what that precision detects. For speed: --precision auto")
 
 
 def detect(

@@ -17,6 +17,7 @@ for command in (
     training.train,
     engines.export,
     engines.calibrate,
+    engines.fine_tune,
     engines.build_engine,
     engines.detect,
     evaluate.evaluate,

@@ -9,7 +9,7 @@ import typer
 
 from aeroedge.core.errors import InputError
 
-BACKENDS = "tensorrt, onnxruntime, onnxruntime-cuda, torch or torch-cuda"
+BACKENDS = "tensorrt, onnxruntime, onnxruntime-cuda, openvino, torch or torch-cuda"
 Engine = Annotated[Path, typer.Argument(metavar="ENGINE", help="An engine folder.")]
 BuildBackend = Annotated[str, typer.Option(help=f"{BACKENDS}; auto is tensorrt where there is a GPU.")]
 RunBackend = Annotated[str | None, typer.Option(help=f"{BACKENDS} (the engine's own).")]

@@ -55,6 +55,8 @@ def print_manifest(manifest: Manifest) -> None:
     precision = manifest.precision.upper()
     if manifest.int8_convolutions:
         precision += f" in {manifest.int8_convolutions} of {manifest.convolutions} convolutions"
+    if manifest.int8_share:
+        precision += f", {manifest.int8_share:.0%} of the multiply-adds"
     if manifest.fp32_for_range:
         precision += f"; {len(manifest.fp32_for_range)} layers stay FP32 for their range"
     names = ", ".join(head.class_names[:8]) + (", ..." if len(head.class_names) > 8 else "")
@@ -71,10 +73,12 @@ def print_manifest(manifest: Manifest) -> None:
         "Built on": ", ".join([manifest.platform, *([manifest.gpu.name] if manifest.gpu else [])]),
         "Input": f"{spec.size_hw[1]}x{spec.size_hw[0]} {spec.channel_order.upper()}, scale {spec.scale:.6g}, "
         f"mean {spec.mean}, std {spec.std}, padding {spec.pad_color}",
+        "Batch": manifest.contract.batch > 1 and manifest.contract.batch,
         "Reshaped": was_hw and f"from {was_hw[1]}x{was_hw[0]}{kept}",
         "Head": f"{head.cell_count} cells, {cells}, {'needs NMS' if head.needs_nms else 'NMS-free'}",
         "Classes": f"{len(head.class_names)}: {names}",
-        "Calibration": manifest.calibration_frames and f"{manifest.calibration_frames} frames",
+        "Calibration": manifest.calibration_frames
+        and f"{manifest.calibration_frames} frames, {manifest.calibration_method or 'entropy'}",
         "Checked": check and check.ran,
         "Against float": check
         and f"logits {check.logit_error:.1%} and distances {check.distance_error:.1%} off, on {check.frames}",

@@ -9,19 +9,23 @@ from typing import Literal, get_args
 import msgspec
 import numpy as np
 
-from aeroedge.compiler.candidates import Candidate, choose_engine
+from aeroedge.compiler.calibration import check_method
+from aeroedge.compiler.candidates import HeadChoice, choose_engine, list_candidates
 from aeroedge.compiler.check import vet_engine
 from aeroedge.compiler.defaults import DEFAULT_MAX_FRAMES, DEFAULT_WORKSPACE_MB
-from aeroedge.compiler.evidence import Evidence, gather_evidence
+from aeroedge.compiler.evidence import gather_evidence
 from aeroedge.compiler.gate import Judge
 from aeroedge.compiler.options import ModelOptions
+from aeroedge.compiler.precision import Planner
 from aeroedge.compiler.source import load_source, name_of
 from aeroedge.compiler.target import Target, choose_target
 from aeroedge.compiler.tensorrt_builder import PlanBuilder, default_timing_cache
 from aeroedge.compiler.writer import FolderWriter
+from aeroedge.core.contract import MAX_BATCH
 from aeroedge.core.errors import InputError
 from aeroedge.core.files import sha256_of, to_json, whole_folder
 from aeroedge.core.manifest import (
+    CHECK_BOXES,
     CHECK_FRAMES,
     FILE_NAMES,
     MANIFEST,
@@ -36,8 +40,6 @@ from aeroedge.core.progress import Progress, silent
 from aeroedge.data.folder import read_dataset
 from aeroedge.evaluation.classes import Groups, map_classes
 
-HeadChoice = Literal["auto", "dense", "sparse"]
-
 
 def build_engine(
     model: str | Path,
@@ -46,7 +48,9 @@ def build_engine(
     precision: Precision | Literal["auto"] = "auto",
     backend: Backend | Literal["auto"] = "auto",
     head: HeadChoice = "auto",
+    batch: int | None = None,
     calibration: str | Path | None = None,
+    method: str = "auto",
     val: str | Path | None = None,
     class_map: Groups | None = None,
     check_frames: bool = True,
@@ -69,8 +73,9 @@ def build_engine(
     _check_output(output, model)
     if workspace_mb < 1:
         raise InputError(f"The workspace is {workspace_mb} MB. It must be 1 or more.")
-    if head not in get_args(HeadChoice):
-        raise InputError(f"Unknown head {head!r}. Use {', '.join(get_args(HeadChoice))}.")
+    batch = batch if batch is not None else rebuilt.manifest.contract.batch if rebuilt else 1
+    head = _checked_head(head, batch)
+    check_method(method)
     target, options = choose_target(backend, precision), options or ModelOptions()
     labelled = read_dataset(val) if val else None
     source = load_source(model, weights, options, progress)
@@ -80,14 +85,17 @@ def build_engine(
 
     with whole_folder(output, FILE_NAMES) as draft:
         frames = Path(calibration) if calibration else None
-        evidence = gather_evidence(source, options, frames, labelled, rebuilt, max_frames, output / TABLE, progress)
+        evidence = gather_evidence(
+            source, options, frames, labelled, rebuilt, max_frames, method, output / TABLE, progress
+        )
         source, trial = evidence.source, evidence.trial
         judge = Judge(source, trial, classes, progress) if trial else None
         counts = [*evidence.busiest_cells, *([judge.busiest_cells] if judge else [])]
         busiest_cells = tuple(np.max(np.array(counts), axis=0).tolist()) if counts else ()
-        candidates = _candidates(target, precision, head, evidence, bool(busiest_cells))
+        candidates = list_candidates(target, head, evidence, bool(busiest_cells))
         (scratch := draft / "candidates").mkdir()
-        write = FolderWriter(name, source, evidence.table, busiest_cells, target, builder, scratch).write
+        planner = Planner(source, evidence.table, busiest_cells, batch, bool(labelled))
+        write = FolderWriter(name, planner, target, builder, scratch).write
         vet = partial(vet_engine, evidence=evidence, judge=judge, progress=progress)
         chosen = choose_engine(candidates, write, vet, next(trial.sample(1)) if trial else None, progress)
         for path in chosen.path.iterdir():
@@ -95,8 +103,8 @@ def build_engine(
         shutil.rmtree(scratch)
         sha256 = dict(chosen.manifest.sha256)
         if trial and check_frames:
-            trial.save_check_frames(draft / CHECK_FRAMES, source.contract.input)
-            sha256[CHECK_FRAMES] = sha256_of(draft / CHECK_FRAMES)
+            trial.save(draft, source)
+            sha256 |= {name: sha256_of(draft / name) for name in (CHECK_FRAMES, CHECK_BOXES)}
         manifest = msgspec.structs.replace(
             chosen.manifest,
             sha256=sha256,
@@ -107,6 +115,16 @@ def build_engine(
     return EngineFolder(output, manifest)
 
 
+def _checked_head(head: HeadChoice, batch: int) -> HeadChoice:
+    if head not in get_args(HeadChoice):
+        raise InputError(f"Unknown head {head!r}. Use {', '.join(get_args(HeadChoice))}.")
+    if not 1 <= batch <= MAX_BATCH:
+        raise InputError(f"The batch is {batch}. It must be from 1 to {MAX_BATCH}.")
+    if batch > 1 and head == "sparse":
+        raise InputError("A batched engine has a dense head. Leave out --head sparse, or use --batch 1.")
+    return "dense" if batch > 1 else head
+
+
 def _plan_builder(
     target: Target, workspace_mb: int, timings: str | Path | None, progress: Progress
 ) -> PlanBuilder | None:
@@ -114,27 +132,6 @@ def _plan_builder(
         return None
     timings = Path(timings or default_timing_cache(target.library, target.gpu))
     return PlanBuilder(target.library, workspace_mb, timings, progress)
-
-
-def _candidates(target: Target, precision: str, head: HeadChoice, evidence: Evidence, sized: bool) -> list[Candidate]:
-    """Simplest first. What the user has not asked for is tried only where it can be both timed and gated."""
-    if precision == "int8" and not evidence.table:
-        raise InputError(
-            "INT8 needs calibration at this input size. Pass --calibration with a folder of images, a video, "
-            "or a table from aeroedge calibrate."
-        )
-    if head == "sparse" and not sized:
-        raise InputError(
-            "A sparse head is sized from real frames, and needs a model with strides. Pass --calibration or --val."
-        )
-    explores = bool(evidence.trial) and bool(target.gpu or not target.library)
-    precisions = [target.precision]
-    # Only labels show a loss as small as 1%, and only TensorRT does more than simulate INT8.
-    is_labelled = evidence.trial and evidence.trial.labelled
-    if precision == "auto" and explores and is_labelled and evidence.table and target.backend == "tensorrt":
-        precisions.append("int8")
-    heads = [False, True] if head == "auto" and explores and sized else [head == "sparse"]
-    return [Candidate(one, sparse) for one in precisions for sparse in heads]
 
 
 def _check_output(output: Path, model: str | Path) -> None:

@@ -1,26 +1,59 @@
 """Building a few engines, timing them here, and keeping the fastest that keeps its accuracy."""
 
+import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
 from aeroedge.benchmark.timing import time_engines
-from aeroedge.core.errors import ModelError, first_line
-from aeroedge.core.manifest import Attempt, EngineFolder, Gate, Precision
+from aeroedge.compiler.evidence import Evidence
+from aeroedge.compiler.target import Target
+from aeroedge.core.errors import InputError, ModelError, first_line
+from aeroedge.core.manifest import Attempt, Backend, EngineFolder, Gate, Precision
 from aeroedge.core.progress import Progress
 
 _CALLS_ON_A_CPU, _CALLS_ON_A_GPU = 12, 100
-_LEAST_GAIN = 1.03  # a simpler candidate goes before one that is no faster than this
+_LEAST_GAIN = 1.03  # what each way in which a candidate departs from the simplest must gain
+
+HeadChoice = Literal["auto", "dense", "sparse"]
 
 
 class Candidate(NamedTuple):
+    backend: Backend
     precision: Precision
     sparse: bool
+    bold: bool = False  # INT8 with fewer layers returned to float
 
     def __str__(self) -> str:
-        return f"{self.precision.upper()}, {'sparse' if self.sparse else 'dense'}"
+        on = " on OpenVINO" * (self.backend == "openvino")
+        return f"{'bold ' * self.bold}{self.precision.upper()}{on}, {'sparse' if self.sparse else 'dense'}"
+
+
+def list_candidates(target: Target, head: HeadChoice, evidence: Evidence, sized: bool) -> list[Candidate]:
+    """Simplest first. What the user has not asked for is tried only where it can be both timed and gated."""
+    table, trial = evidence.table, evidence.trial
+    if target.precision == "int8" and not table:
+        raise InputError(
+            "INT8 needs calibration at this input size. Pass --calibration with a folder of images, a video, "
+            "or a table from aeroedge calibrate."
+        )
+    if head == "sparse" and not sized:
+        raise InputError(
+            "A sparse head is sized from real frames, and needs a model with strides. Pass --calibration or --val."
+        )
+    explores = bool(trial) and bool(target.gpu or not target.library)
+    kinds = [(target.backend, target.precision), *(target.alternatives if explores else ())]
+    heads = [False, True] if head == "auto" and explores and sized else [head == "sparse"]
+    labelled = bool(trial and trial.labelled)  # only labels show a loss as small as 1%
+    candidates = []
+    for backend, precision in kinds:
+        if precision != "int8" or (table and (labelled or target.precision == "int8")):
+            # A TensorRT build takes minutes on a Jetson, so it gets no second INT8.
+            tries_bold = precision == "int8" and backend == "openvino" and labelled and table and not table.tuned
+            candidates += [Candidate(backend, precision, x, bold) for bold in {False, bool(tries_bold)} for x in heads]
+    return candidates
 
 
 def choose_engine(
@@ -42,8 +75,9 @@ def choose_engine(
         except ModelError as error:
             failures[candidate] = error
     latency_ms = _time(built, image, progress) if len(built) > 1 and image is not None else {}
+    departures = {one: sum(map(operator.ne, one, candidates[0])) for one in built}
     chosen = None
-    for candidate in sorted(built, key=lambda one: latency_ms.get(one, 0) * _LEAST_GAIN ** candidates.index(one)):
+    for candidate in sorted(built, key=lambda one: latency_ms.get(one, 0) * _LEAST_GAIN ** departures[one]):
         try:
             vetted[candidate] = vet(built[candidate], candidate)
         except ModelError as error:

@@ -18,21 +18,24 @@ from aeroedge.compiler.gate import Judge
 from aeroedge.compiler.half import with_explicit_rounding
 from aeroedge.core.contract import Contract, boxes_xyxy
 from aeroedge.core.errors import ModelError
+from aeroedge.core.frame import as_frame
 from aeroedge.core.manifest import MODEL, Check, EngineFolder, Manifest
 from aeroedge.core.progress import Progress
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.backends.onnxruntime import cpu_network
-from aeroedge.runtime.backends.select import CPU_BACKENDS, host_network
+from aeroedge.runtime.backends.select import CPU_BACKENDS, folder_network
+from aeroedge.runtime.preprocess import Preprocessor
 from aeroedge.video.sampling import spread
 
 Outputs = Sequence[np.ndarray]
 _CHECK_FRAMES, _SPARSE_CELLS = 4, 200
 # FP32 allows for a GPU's TF32. docs/engines.md gives typical values.
-ERROR_LIMITS = {"fp32": 0.01, "fp16": 0.1, "int8": 0.3}
+ERROR_LIMITS = {"fp32": 0.01, "fp16": 0.1, "bf16": 0.2, "int8": 0.3}
 _REMEDIES = {
     "fp32": "Try another --backend.",
     "fp16": "Give --calibration frames so that large layers are found and kept in FP32, or use --precision fp32.",
-    "int8": "Calibrate on more frames like those that the drone will see, or use --precision fp16.",
+    "bf16": "Use --precision fp32.",
+    "int8": "Calibrate on more frames like the drone's, get a table from aeroedge fine-tune, or use --precision fp16.",
 }
 
 
@@ -45,7 +48,7 @@ def vet_engine(
     with _finished_network(folder) as (network, ran):
         check = _check_outputs(network, ran, manifest, evidence)
         progress("Checking the engine", 1, 1)
-        if judge and not manifest.is_the_float_model:
+        if judge and (judge.has_stored_reference or not manifest.is_the_float_model):
             gate = judge.judge(network, manifest.contract, str(candidate))
     if gate and gate.verdict == "fail":
         lost = "; ".join(str(one) for one in gate.measures if one.high < one.limit)
@@ -59,11 +62,19 @@ def vet_engine(
 def _check_outputs(network: HostNetwork, ran: str, manifest: Manifest, evidence: Evidence) -> Check:
     source, precision = evidence.source, manifest.precision
     if evidence.data:
-        inputs = [images.copy() for images in itertools.islice(evidence.data, _CHECK_FRAMES)]
+        inputs = [images.copy() for images in itertools.islice(evidence.data.inputs(), _CHECK_FRAMES)]
         described = f"{len(inputs)} of the calibration frames"
+    elif evidence.trial:
+        preprocess, inputs = Preprocessor(source.contract.input), []
+        for image in evidence.trial.sample(_CHECK_FRAMES):
+            preprocess(as_frame(image))
+            inputs.append(preprocess.images.copy())
+        described = f"{len(inputs)} of the gate's frames"
     else:
         inputs, described = [next(graphs.probe_inputs(source.contract.input))], "a generated pattern"
-    expected, found = (list(map(one, inputs)) for one in (cpu_network(source.model.SerializeToString()), network))
+    expected = list(map(cpu_network(source.model.SerializeToString()), inputs))
+    found = _in_every_place(network, inputs, manifest.contract.batch)
+    expected = [expected[at % len(inputs)] for at in range(len(found))]
     if not all(np.isfinite(values).all() for outputs in expected for values in outputs):
         raise ModelError("The float model itself gives NaN or infinity. Check its weights, --scale, --mean and --std.")
     if manifest.contract.head.sparse:
@@ -79,6 +90,15 @@ def _check_outputs(network: HostNetwork, ran: str, manifest: Manifest, evidence:
             f"{ERROR_LIMITS[precision]:.0%} of the float model's spread is allowed. {_REMEDIES[precision]}"
         )
     return Check(ran, described, *errors)
+
+
+def _in_every_place(network: HostNetwork, inputs: list[np.ndarray], batch: int) -> list[Outputs]:
+    """Each input's outputs, the inputs being repeated until the last batch is full."""
+    found: list[Outputs] = []
+    for start in range(0, len(inputs), batch):
+        logits, distances = network(np.concatenate([inputs[at % len(inputs)] for at in range(start, start + batch)]))
+        found += zip(logits[:, None], distances[:, None], strict=True)
+    return found
 
 
 def _at_the_same_cells(found: Outputs, expected: Outputs, contract: Contract) -> tuple[Outputs, Outputs]:
@@ -109,8 +129,10 @@ def _finished_network(folder: EngineFolder) -> Iterator[tuple[HostNetwork, str]]
 
         with bare_network(folder) as network:
             yield network, f"the engine, on {manifest.gpu.name}"
-    elif manifest.backend == "torch" or (manifest.backend in CPU_BACKENDS and manifest.precision != "fp16"):
-        yield host_network(manifest.backend, folder.file(MODEL).read_bytes()), "the engine, on the CPU"
+    elif manifest.backend in ("torch", "openvino") or (
+        manifest.backend in CPU_BACKENDS and manifest.precision != "fp16"
+    ):
+        yield folder_network(manifest.backend, folder), "the engine, on the CPU"
     else:
         rounded = with_explicit_rounding(onnx.load(folder.file(MODEL)))
         unrun = "; the plan itself has not run, as there is no GPU" if manifest.plan else ""

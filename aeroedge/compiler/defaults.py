@@ -2,3 +2,4 @@
 
 DEFAULT_MAX_FRAMES = 500
 DEFAULT_WORKSPACE_MB = 1024  # TensorRT's own default is all the memory, which a Jetson shares with its system
+DEFAULT_TUNING_STEPS = 300

@@ -3,17 +3,6 @@
 import numpy as np
 
 BINS, LEVELS = 2048, 128
-_MOST_CLIPPED = 1e-4
-
-
-def bins_to_keep(histogram: np.ndarray) -> int:
-    """The entropy cut, widened if it would clip more than one value in 10,000.
-
-    SiLU piles values up at its minimum, and padding at one level. KL then picks whichever cut lines its levels up
-    with those spikes, and may clip the rare large values that small objects make.
-    """
-    below = histogram.cumsum()
-    return max(entropy_cut(histogram), int(below.searchsorted(below[-1] * (1 - _MOST_CLIPPED))) + 1)
 
 
 def entropy_cut(histogram: np.ndarray) -> int:

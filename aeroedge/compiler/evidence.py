@@ -5,8 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aeroedge.compiler import graphs
-from aeroedge.compiler.calibration import CalibrationData, int8_inputs, measure_table
+from aeroedge.compiler.calibration import measure_table
+from aeroedge.compiler.calibration_data import CalibrationData
+from aeroedge.compiler.int8_layers import between_stem_and_head
 from aeroedge.compiler.options import ModelOptions
+from aeroedge.compiler.ranges import METHODS
 from aeroedge.compiler.source import Source
 from aeroedge.compiler.table import CalibrationTable, is_table, read_table, size_of_table
 from aeroedge.compiler.trial import Trial
@@ -33,6 +36,7 @@ def gather_evidence(
     val: Dataset | None,
     rebuilt: EngineFolder | None,
     max_frames: int,
+    method: str,
     earlier_table: Path,
     progress: Progress,
 ) -> Evidence:
@@ -47,22 +51,25 @@ def gather_evidence(
         calibration = same_size.file(TABLE)
 
     table, data, trial = None, None, None
-    needed = [tensor.name for tensor in int8_inputs(graphs.to_graph(source.model))] if calibration else []
+    needed = [x.inputs[0].name for x in between_stem_and_head(graphs.to_graph(source.model))] if calibration else []
     if calibration and frames:
         data = CalibrationData(frames, calibration, source.contract.input, max_frames)
-        with suppress(InputError, OSError):  # the last build's table serves only for the same model and frames
-            table = (
-                earlier if (earlier := read_table(earlier_table, source, needed)).data_sha256 == data.sha256 else None
-            )
-        table = table or measure_table(source, data, progress)
+        with suppress(InputError, OSError):  # the last build's table serves only for the same model, frames and method
+            earlier, methods = read_table(earlier_table, source, needed), METHODS if method == "auto" else [method]
+            if (earlier.data_sha256, set(earlier.errors), earlier.tuned) == (data.sha256, set(methods), {}):
+                table = earlier
+        table = table or measure_table(source, data, method, progress)
     elif calibration:
         table = read_table(calibration, source, needed)
+    if method not in ("auto", table and table.method):
+        found = f"the table's ranges are by {table.method}" if table else "there is no calibration"
+        raise InputError(f"--method is {method}, but {found}. Pass --calibration with a folder of images or a video.")
     if val:
         trial = Trial(f"{len(val.samples)} labelled images", labelled=val)
     elif data and (held_out := data.held_out()):
         trial = Trial(f"{len(held_out)} frames held out of calibration", unlabelled=held_out)
     elif rebuilt and CHECK_FRAMES in rebuilt.manifest.sha256:
-        trial = Trial.from_check_frames(rebuilt.file(CHECK_FRAMES))
+        trial = Trial.from_folder(rebuilt, source.contract)
     busiest = [table and table.busiest_cells, same_size and same_size.manifest.busiest_cells]
     return Evidence(source, table, data, trial, [counts for counts in busiest if counts])
 

@@ -1,5 +1,6 @@
 """The accuracy gate: an engine's detections against the float model's, at the same input size, on the same frames."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ from aeroedge.compiler.sparse import count_fired
 from aeroedge.compiler.trial import Trial
 from aeroedge.core.contract import Contract
 from aeroedge.core.detections import Detections
+from aeroedge.core.frame import as_frame
 from aeroedge.core.manifest import Gate, Measure
 from aeroedge.core.progress import Progress
 from aeroedge.evaluation.agreement import soft_agreement
@@ -17,7 +19,7 @@ from aeroedge.evaluation.matching import Matches, match
 from aeroedge.evaluation.scores import FOR_SCORING, Ranking
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.backends.onnxruntime import cpu_network
-from aeroedge.runtime.cpu import host_detector
+from aeroedge.runtime.cpu import CpuPipeline
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
 
 # The least share of the float model's figure. docs/engines.md says how the limit on agreement was set.
@@ -45,7 +47,8 @@ class Judge:
             fired.append(count_fired(outputs[0], source.contract))
             return outputs
 
-        self._reference = self._detect(counting, source.contract, "Running the float model")
+        found_here = self._detect(counting, source.contract, "Running the float model")
+        self._reference, self.has_stored_reference = list(trial.expected) or found_here, bool(trial.expected)
         self.busiest_cells: np.ndarray = np.max(fired, axis=0)  # by level: the most that any one frame fired
 
     def judge(self, network: HostNetwork, contract: Contract, title: str) -> Gate:
@@ -76,9 +79,9 @@ class Judge:
         return round(float(ratios_of(np.arange(len(before)))[0]), 4)
 
     def _detect(self, network: HostNetwork, contract: Contract, step: str) -> list[Detections]:
-        detect, found = host_detector(network, contract, FOR_SCORING), []
-        for image in self._trial:
-            found.append(detect(image))
+        pipeline, frames, found = CpuPipeline(network, contract, FOR_SCORING), map(as_frame, self._trial), []
+        while batch := list(itertools.islice(frames, contract.batch)):
+            found += pipeline.submit(*batch)()
             self._progress(step, len(found), len(self._trial))
         return found
 

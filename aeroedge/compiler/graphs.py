@@ -25,6 +25,8 @@ REARRANGING = {
     "Transpose",
     "Unsqueeze",
 }
+TARGET_INPUT = {"Reshape": 1, "Resize": 3}  # which input holds the shape of the output
+_POINTWISE = {"Sigmoid", "Mul", "Relu", "LeakyRelu", "HardSwish", "HardSigmoid", "Clip", "Mish"}
 
 # graphsurgeon's classes, which carry no usable types
 Graph: TypeAlias = Any
@@ -67,6 +69,10 @@ def is_float32(tensor: Tensor) -> bool:
     return bool(tensor.name) and tensor.dtype == np.float32
 
 
+def activations(graph: Graph) -> list[Tensor]:
+    return [*graph.inputs, *(tensor for node in graph.nodes for tensor in node.outputs if is_float32(tensor))]
+
+
 def producers(node: Node) -> list[Node]:
     return [producer for tensor in node.inputs for producer in tensor.inputs]
 
@@ -96,6 +102,11 @@ def is_learned(node: Node) -> bool:
         return False
     weights = node.inputs[1].values
     return not np.array_equal(weights.ravel()[:64], np.arange(weights.size)[:64]) or weights.size < 2
+
+
+def is_activation(node: Node) -> bool:
+    """An activation or a part of one: it treats every channel and cell alike."""
+    return node.op in _POINTWISE and all(x.values.size == 1 for x in node.inputs if is_constant(x))
 
 
 def last_layers(graph: Graph) -> list[Node]:

@@ -1,18 +1,26 @@
-"""Deciding each layer's precision, and making the graph that says so."""
+"""Making each candidate's graph: the rewrites, and every layer's precision."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 
 import onnx
 
 from aeroedge.compiler import graphs, sparse
-from aeroedge.compiler.calibration import measure_peaks
+from aeroedge.compiler.activations import measure_peaks
+from aeroedge.compiler.batch import to_batch
+from aeroedge.compiler.candidates import Candidate
+from aeroedge.compiler.copies import without_splits
+from aeroedge.compiler.exactness import check_exact
 from aeroedge.compiler.half import layers_out_of_range, to_float16
-from aeroedge.compiler.quantize import int8_convolutions, to_int8
+from aeroedge.compiler.int8_layers import choose_layers, int8_share, learned_convolutions
+from aeroedge.compiler.quantize import Int8Layer, with_int8
 from aeroedge.compiler.source import Source
 from aeroedge.compiler.table import CalibrationTable
 from aeroedge.core.contract import Contract
 from aeroedge.core.errors import ModelError
 from aeroedge.core.manifest import Precision
+
+_WITH_FP16 = ("fp16", "int8")
 
 
 @dataclass(frozen=True)
@@ -21,38 +29,76 @@ class PrecisionPlan:
     model: onnx.ModelProto  # with its Q/DQ nodes, but all floats still FP32
     contract: Contract
     convolutions: int
-    int8_layers: tuple[str, ...] = ()
-    out_of_range: tuple[str, ...] = ()
-    keep_fp32: frozenset[str] = frozenset()  # those out of range, and the decoding: FP16 is too coarse for pixels
-
-    def with_sparse_head(self, kept: tuple[int, ...]) -> "PrecisionPlan":
-        model, contract = sparse.to_sparse(self.model, self.contract, kept)
-        in_fp32 = (sparse.DECODING, sparse.PATCHES) if self.out_of_range else sparse.DECODING
-        keep_fp32 = self.keep_fp32.union(node.name for node in model.graph.node if node.name.startswith(in_fp32))
-        return replace(self, model=model, contract=contract, keep_fp32=keep_fp32)
+    int8_layers: tuple[str, ...]
+    int8_share: float
+    out_of_range: tuple[str, ...]
+    keep_fp32: frozenset[str]  # those out of range, and the decoding: FP16 is too coarse for pixels
 
     def typed_model(self) -> onnx.ModelProto:
         """The graph with FP16 written into it, as strong typing needs."""
-        return self.model if self.precision == "fp32" else to_float16(self.model, self.keep_fp32)
+        return to_float16(self.model, self.keep_fp32) if self.precision in _WITH_FP16 else self.model
 
 
-def plan_precision(source: Source, precision: Precision, table: CalibrationTable | None) -> PrecisionPlan:
-    graph = graphs.to_graph(source.model)
-    convolutions = sum(node.op == "Conv" and graphs.is_learned(node) for node in graph.nodes)
-    if precision == "fp32":
-        return PrecisionPlan(precision, source.model, source.contract, convolutions)
-    seen = table.peaks if table else {}
-    probed = measure_peaks(graph, graphs.probe_inputs(source.contract.input))
-    out_of_range = layers_out_of_range(graph, {name: max(peak, seen.get(name, 0)) for name, peak in probed.items()})
-    decoding = frozenset(node.name for node in graphs.tail(graph))
-    out_of_range = [name for name in out_of_range if name not in decoding]
-    keep_fp32 = decoding.union(out_of_range)
-    model, layers = source.model, []
-    if precision == "int8" and table:
-        layers = [node.name for node in int8_convolutions(graph) if node.name not in keep_fp32]
-        if not layers:
-            raise ModelError(
-                "The model has no convolution between its stem and its head to quantize. Use --precision fp16."
-            )
-        model = to_int8(model, table.ranges, layers)
-    return PrecisionPlan(precision, model, source.contract, convolutions, tuple(layers), tuple(out_of_range), keep_fp32)
+@dataclass(frozen=True)
+class Planner:
+    """It works out once what several candidates need."""
+
+    source: Source
+    table: CalibrationTable | None
+    busiest_cells: tuple[int, ...]
+    batch: int
+    labelled: bool  # whether the gate will have labels
+
+    def plan(self, candidate: Candidate) -> PrecisionPlan:
+        out_of_range = self._out_of_range if candidate.precision in _WITH_FP16 else ()
+        model, contract = self._rewritten(out_of_range), self.source.contract
+        if self.batch > 1:
+            model, contract = to_batch(model, contract, self.batch)
+        graph = graphs.to_graph(model)
+        keep_fp32 = {*out_of_range, *(node.name for node in graphs.tail(graph))}
+        layers = self.int8_layers(graph, candidate.bold) if candidate.precision == "int8" else {}
+        convolutions = len(learned_convolutions(graph))
+        if candidate.sparse:
+            model, contract = sparse.to_sparse(model, contract, self._kept_cells)
+            graph = graphs.to_graph(model)
+            in_fp32 = (sparse.DECODING, sparse.PATCHES) if out_of_range else sparse.DECODING
+            keep_fp32.update(node.name for node in graph.nodes if node.name.startswith(in_fp32))
+        return PrecisionPlan(
+            candidate.precision,
+            graphs.to_model(with_int8(graph, layers, unsigned=candidate.backend == "openvino")),
+            contract,
+            convolutions,
+            tuple(layers),
+            round(int8_share(graph, layers), 4) if layers else 0,
+            out_of_range,
+            frozenset(keep_fp32),
+        )
+
+    def int8_layers(self, graph: graphs.Graph, bold: bool = False) -> dict[str, Int8Layer]:
+        if self.table and (
+            layers := choose_layers(graph, self.table, self._out_of_range, labelled=self.labelled, bold=bold)
+        ):
+            return layers
+        raise ModelError("The model has no convolution that is safe to quantize. Use --precision fp16.")
+
+    def _rewritten(self, unchanged: tuple[str, ...]) -> onnx.ModelProto:
+        return without_splits(self.source.model, unchanged) if unchanged else self._without_splits
+
+    @cached_property
+    def _without_splits(self) -> onnx.ModelProto:
+        model = without_splits(self.source.model)
+        if len(model.graph.node) != len(self.source.model.graph.node):
+            check_exact(self.source.model, model, self.source.contract.input, "Removing splits")
+        return model
+
+    @cached_property
+    def _kept_cells(self) -> tuple[int, ...]:
+        return sparse.cells_to_keep(self.source.model, self.source.contract, self.busiest_cells)
+
+    @cached_property
+    def _out_of_range(self) -> tuple[str, ...]:
+        graph, seen = graphs.to_graph(self.source.model), self.table.peaks if self.table else {}
+        probed = measure_peaks(graph, graphs.probe_inputs(self.source.contract.input))
+        layers = layers_out_of_range(graph, {name: max(peak, seen.get(name, 0)) for name, peak in probed.items()})
+        decoding = {node.name for node in graphs.tail(graph)}
+        return tuple(name for name in layers if name not in decoding)

@@ -18,7 +18,6 @@ from aeroedge.core.contract import IMAGES, Contract, dense_contract
 from aeroedge.core.errors import ModelError, first_line
 
 Shape = tuple[int, ...]
-_TARGET_INPUT = {"Reshape": 1, "Resize": 3}
 _CUTTING = {"Slice", "Split", "Gather", "Pad"}  # their positions along an axis are constants too
 _LARGEST_INDEX_TENSOR = 64
 
@@ -70,7 +69,7 @@ def _retarget(model: onnx.ModelProto, old_hw: Shape, new_hw: Shape) -> dict[str,
             _shape(types[node.input[0]]),
             [old.get(name, ()) for name in node.output],
         )
-        position = _TARGET_INPUT.get(node.op_type, len(node.input))
+        position = graphs.TARGET_INPUT.get(node.op_type, len(node.input))
         if before != now and position < len(node.input) and node.input[position]:
             is_reshape = node.op_type == "Reshape"
             target = _reshaped(before, now, made[0], old_hw, new_hw) if is_reshape else _resized(before, now, made[0])

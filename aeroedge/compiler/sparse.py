@@ -20,7 +20,6 @@ from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
 MOST_CELLS = 3839  # TensorRT's TopK takes 3,840, and one tells of an overflow
 _MARGIN, _LEAST_SHARE, _LEAST_CELLS = 2, 1 / 32, 256
 _WORTHWHILE = 0.7  # of a level's dense multiply-adds
-_POINTWISE = {"Sigmoid", "Mul", "Relu", "LeakyRelu", "HardSwish", "HardSigmoid", "Clip", "Mish"}
 _OF_DFL = {"Softmax", "Conv", "MatMul", "Mul", "ReduceSum"}
 DECODING, PATCHES = "aeroedge/sparse/", "aeroedge/patches/"  # how the names of the new nodes start
 
@@ -210,7 +209,7 @@ def _reach_of(node: Node) -> int:
 
 def _works_on_patches(node: Node) -> bool:
     if node.op != "Conv":
-        return node.op in _POINTWISE and all(x.values.size == 1 for x in node.inputs if is_constant(x))
+        return graphs.is_activation(node)
     if not is_constant(node.inputs[1]):
         return False
     attrs, reach = node.attrs, _reach_of(node)

@@ -15,12 +15,17 @@ from aeroedge.compiler.source import Source
 from aeroedge.core.errors import InputError
 from aeroedge.core.files import read_versioned, to_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CACHE_SUFFIX = ".cache"
 _CACHE_HEADER = "TRT-100300-EntropyCalibration2"
 _CACHE_TIE = "aeroedge-"  # the format has no room for a hash, so ours is the name of a tensor that no model has
 _CACHE_TIE_LINE = re.compile(_CACHE_TIE + r"(\w+)(?:-(\d+)-(\d+))?")  # the hash, then the height and width
 _REMEDY = "Make a new table with aeroedge calibrate, or pass a folder of images."
+
+
+class TunedLayer(msgspec.Struct, frozen=True):
+    weights: bytes  # float16, in the INT8 steps of the model's own weights
+    biases: bytes  # float32
 
 
 class CalibrationTable(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,6 +38,12 @@ class CalibrationTable(msgspec.Struct, frozen=True, kw_only=True):
     peaks: dict[str, float]  # by tensor: the largest |value| seen, which decides what may be FP16
     size_hw: tuple[int, int] | None = None  # so that a build can take the input shape that calibration chose
     busiest_cells: tuple[int, ...] = ()
+    lows: dict[str, float] = {}  # by tensor: the least value seen
+    means: dict[str, bytes] = {}  # by tensor: each channel's mean, as float32
+    errors: dict[str, float] = {}  # by method tried: the output error with every layer in INT8
+    sensitivity: dict[str, Annotated[float, msgspec.Meta(ge=0)]] = {}  # by layer: that with it alone in INT8
+    tuned: dict[str, TunedLayer] = {}  # by layer
+    tuning_errors: tuple[float, float] | None = None  # on held-out frames, before and after
 
 
 def tie_of(source: Source) -> str:

@@ -1,11 +1,11 @@
 """The one interface between a network and the runtime, whatever the model and the backend.
 
-images     (1, 3, height, width)   float32, letterboxed and normalised as InputSpec says
-logits     (1, classes, cells)     float32, before the sigmoid
-distances  (1, 4, cells)           float32: left, top, right and bottom from the cell's centre, in strides
+images     (batch, 3, height, width)   float32, letterboxed and normalised as InputSpec says
+logits     (batch, classes, cells)     float32, before the sigmoid
+distances  (batch, 4, cells)           float32: left, top, right and bottom from the cell's centre, in strides
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from aeroedge.core.errors import InputError
 
 IMAGES, LOGITS, DISTANCES = "images", "logits", "distances"
-MAX_INPUT_SIDE = 8192
+MAX_INPUT_SIDE, MAX_BATCH = 8192, 64
 
 ChannelOrder = Literal["rgb", "bgr"]
 Triple = tuple[float, float, float]
@@ -87,14 +87,16 @@ class Head(msgspec.Struct, frozen=True, omit_defaults=True):
     sparse: tuple[int, ...] = ()
 
 
-class Contract(msgspec.Struct, frozen=True):
+class Contract(msgspec.Struct, frozen=True, omit_defaults=True):
     input: InputSpec
     head: Head
+    batch: Annotated[int, msgspec.Meta(ge=1, le=MAX_BATCH)] = 1
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         cells = self.head.cell_count
-        return {IMAGES: self.input.shape, LOGITS: (1, len(self.head.class_names), cells), DISTANCES: (1, 4, cells)}
+        of_one = {IMAGES: self.input.shape[1:], LOGITS: (len(self.head.class_names), cells), DISTANCES: (4, cells)}
+        return {name: (self.batch, *shape) for name, shape in of_one.items()}
 
     def cells(self) -> np.ndarray:
         """(3, cells) float32: see `grid_cells`."""
@@ -103,9 +105,9 @@ class Contract(msgspec.Struct, frozen=True):
         return np.repeat(np.array([[0], [0], [1]], np.float32), self.head.cell_count, axis=1)
 
     def dense(self) -> "Contract":
-        """That of the graph before its head was made sparse."""
+        """That of the graph before it was batched, or its head made sparse."""
         if not self.head.sparse:
-            return self
+            return Contract(self.input, self.head)
         return dense_contract(self.input, self.head.class_names, self.head.strides, self.head.needs_nms)
 
 

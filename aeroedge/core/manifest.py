@@ -10,13 +10,13 @@ from aeroedge.core.contract import Contract
 from aeroedge.core.errors import EngineError
 from aeroedge.core.files import read_versioned, sha256_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST, SOURCE, MODEL, PLAN, TABLE = "manifest.json", "source.onnx", "model.onnx", "model.engine", "calibration.json"
-CHECK_FRAMES = "check-frames.npz"
-FILE_NAMES = (MANIFEST, SOURCE, MODEL, PLAN, TABLE, CHECK_FRAMES)
+CHECK_FRAMES, CHECK_BOXES = "check-frames.npz", "check-boxes.npz"
+FILE_NAMES = (MANIFEST, SOURCE, MODEL, PLAN, TABLE, CHECK_FRAMES, CHECK_BOXES)
 
-Precision = Literal["fp32", "fp16", "int8"]
-Backend = Literal["tensorrt", "onnxruntime", "onnxruntime-cuda", "torch", "torch-cuda"]
+Precision = Literal["fp32", "fp16", "bf16", "int8"]
+Backend = Literal["tensorrt", "onnxruntime", "onnxruntime-cuda", "openvino", "torch", "torch-cuda"]
 
 
 class Gpu(msgspec.Struct, frozen=True):
@@ -91,6 +91,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     busiest_cells: tuple[int, ...] = ()  # by level: the most that one frame fired, which sizes a sparse head
     gate: Gate | None = None  # None if there were no frames to try, or if the engine is the float model itself
     attempts: tuple[Attempt, ...] = ()
+    int8_share: float | None = None  # of the multiply-adds
+    calibration_method: str | None = None
     build_s: float = 0.0
 
     @property

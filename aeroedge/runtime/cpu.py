@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from aeroedge.core.contract import Contract
+from aeroedge.core.contract import IMAGES, Contract
 from aeroedge.core.detections import Detections
 from aeroedge.core.frame import Frame, PixelFormat, as_frame, plane_shapes
 from aeroedge.runtime.backends.base import HostNetwork
@@ -19,15 +19,16 @@ class CpuPipeline:
 
     def __init__(self, network: HostNetwork, contract: Contract, options: DecodeOptions) -> None:
         self._network = network
-        self._preprocess = Preprocessor(contract.input)
+        self._images = np.zeros(contract.shapes[IMAGES], np.float32)
+        self._preprocessors = [Preprocessor(contract.input, one[None]) for one in self._images]
         self._decode = Decoder(contract, options)
         self._lock = threading.Lock()  # there is one input buffer
 
-    def submit(self, frame: Frame) -> Callable[[], Detections]:
+    def submit(self, *frames: Frame) -> Callable[[], list[Detections]]:
         with self._lock:
-            box = self._preprocess(frame)
-            logits, distances = self._network(self._preprocess.images)
-        return lambda: self._decode(logits[0], distances[0], box)
+            boxes = [preprocess(frame) for preprocess, frame in zip(self._preprocessors, frames, strict=False)]
+            logits, distances = self._network(self._images)
+        return lambda: list(map(self._decode, logits, distances, boxes))
 
     def lend_planes(self, pixel_format: PixelFormat, size_hw: tuple[int, int]) -> tuple[np.ndarray, ...]:
         return tuple(np.zeros(shape, np.uint8) for shape in plane_shapes(pixel_format, size_hw))
@@ -41,4 +42,4 @@ def host_detector(
 ) -> Callable[[np.ndarray], Detections]:
     """From a BGR image to detections, for a network that is in no engine folder."""
     pipeline = CpuPipeline(network, contract, options)
-    return lambda image: pipeline.submit(as_frame(image))()
+    return lambda image: pipeline.submit(as_frame(image))()[0]

@@ -47,31 +47,31 @@ class Detector:
 
     def __call__(self, image: Any) -> Detections:
         """`image` is a Frame, or a (height, width, 3) uint8 BGR array on the host or on the GPU."""
-        return self._submit(image)()
+        return self._open().submit(as_frame(image))()[0]
 
     def stream(self, images: Iterable[Image]) -> Iterator[tuple[Image, Detections]]:
-        """Yield each image with its detections, in order. On a GPU the next image is already running meanwhile.
+        """Yield each image with its detections, in order. On a GPU the next batch is already running meanwhile.
 
-        So leave a lent or GPU buffer untouched until it has been yielded; two buffers used in turn are enough.
+        So leave a lent or GPU buffer untouched until it has been yielded; two batches' worth, used in turn, are enough.
         """
-        pending: deque[tuple[Image, Callable[[], Detections]]] = deque()
+        pending: deque[tuple[list[Image], Callable[[], list[Detections]]]] = deque()
         depth = self._open().frames_in_flight
-        source = iter(images)
+        batches = _in_batches(images, self.manifest.contract.batch)
         failure = None
         while True:
             try:
-                image = next(source)
-                pending.append((image, self._submit(image)))
+                batch = next(batches)
+                pending.append((batch, self._open().submit(*map(as_frame, batch))))
             except StopIteration:
                 break
-            except Exception as error:  # the frame in flight is still good: hand it over first
+            except Exception as error:  # the frames in flight are still good: hand them over first
                 failure = error
                 break
             if len(pending) == depth:
-                image, result = pending.popleft()
-                yield image, result()
-        for image, result in pending:
-            yield image, result()
+                batch, result = pending.popleft()
+                yield from zip(batch, result(), strict=True)
+        for batch, result in pending:
+            yield from zip(batch, result(), strict=True)
         if failure:
             raise failure
 
@@ -107,5 +107,19 @@ class Detector:
             raise EngineError("This Detector is closed. Use it inside its `with` block, or make a new one.")
         return pipeline
 
-    def _submit(self, image: Any) -> Callable[[], Detections]:
-        return self._open().submit(as_frame(image))
+
+def _in_batches(images: Iterable[Image], size: int) -> Iterator[list[Image]]:
+    """If the source fails, what it gave before still comes first."""
+    batch: list[Image] = []
+    try:
+        for image in images:
+            batch.append(image)
+            if len(batch) == size:
+                yield batch
+                batch = []
+    except Exception:
+        if batch:
+            yield batch
+        raise
+    if batch:
+        yield batch

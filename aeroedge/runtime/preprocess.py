@@ -55,8 +55,8 @@ class RgbResizer:
 class Preprocessor:
     """Fills one input buffer again and again. Padding is written only when the frame size changes."""
 
-    def __init__(self, spec: InputSpec) -> None:
-        self.images = np.empty(spec.shape, np.float32)
+    def __init__(self, spec: InputSpec, images: np.ndarray | None = None) -> None:
+        self.images = np.empty(spec.shape, np.float32) if images is None else images
         self._cv2 = require("cv2", "opencv")
         self._spec = spec
         self._resize = RgbResizer()

@@ -8,12 +8,13 @@ import cv2
 import numpy as np
 import pytest
 
-from aeroedge import InputError, ModelError, ModelOptions, build_engine, calibrate
-from aeroedge.compiler.entropy import BINS, bins_to_keep, entropy_cut
+from aeroedge import Detector, InputError, ModelError, ModelOptions, build_engine, calibrate
+from aeroedge.compiler.entropy import BINS, entropy_cut
+from aeroedge.compiler.ranges import Histogram, least_squares_cut, percentile_cut, widened_entropy_cut
 from aeroedge.compiler.table import read_cache
 from aeroedge.video.sinks import video_sink
 from tests.support import models
-from tests.support.pictures import scene
+from tests.support.pictures import assert_close, scene
 
 
 def histogram_of(values):
@@ -40,9 +41,9 @@ def test_the_cut_has_the_least_divergence(seed):
 
 def test_outliers_are_clipped_and_an_even_spread_is_not():
     rng = np.random.default_rng(0)
-    assert 3.5 < bins_to_keep(histogram_of(np.r_[rng.normal(size=10**6), 40, -40])) * 40 / BINS < 6
-    assert bins_to_keep(histogram_of(rng.uniform(size=10**6))) > 2030
-    assert bins_to_keep(np.zeros(BINS)) == BINS
+    assert 3.5 < widened_entropy_cut(histogram_of(np.r_[rng.normal(size=10**6), 40, -40])) * 40 / BINS < 6
+    assert widened_entropy_cut(histogram_of(rng.uniform(size=10**6))) > 2030
+    assert widened_entropy_cut(np.zeros(BINS)) == BINS
 
 
 def test_silus_spike_does_not_clip_real_signal():
@@ -50,8 +51,46 @@ def test_silus_spike_does_not_clip_real_signal():
     values = np.r_[x / (1 + np.exp(-x)), np.full(10**6, 0.1)]  # the constant is what padding gives
     histogram = histogram_of(values)
     assert (
-        histogram[entropy_cut(histogram) :].sum() > 1e-3 * len(values) > 10 * histogram[bins_to_keep(histogram) :].sum()
+        histogram[entropy_cut(histogram) :].sum()
+        > 1e-3 * len(values)
+        > 10 * histogram[widened_entropy_cut(histogram) :].sum()
     )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_pass_over_fp16_patterns_gives_the_even_histogram_and_each_method_its_cut(seed):
+    values = (np.random.default_rng(seed).laplace(size=10**6) * 10.0 ** (seed - 2)).astype(np.float32)
+    histogram, peak = Histogram(), np.abs(values).max()
+    for part in np.split(values, 4):
+        histogram.add(part.astype(np.float16))
+    counts = histogram.binned(peak)
+    np.testing.assert_allclose(counts.cumsum(), histogram_of(values).cumsum(), atol=60)
+    assert percentile_cut(counts) * peak / BINS == pytest.approx(np.percentile(np.abs(values), 99.999), rel=0.02)
+
+    def squared_error(cut):
+        step = cut * peak / BINS / 127
+        return ((np.clip(np.rint(values / step), -127, 127) * step - values) ** 2).mean()
+
+    assert squared_error(least_squares_cut(counts)) < 1.01 * min(map(squared_error, range(1024, BINS + 1, 64)))
+
+
+def test_the_method_with_the_least_output_error_is_taken_unless_one_is_named(onnx_file, frames_folder):
+    table = calibrate(onnx_file, frames_folder, "auto.json")
+    assert len(set(table.errors.values())) == 3 and table.errors[table.method] == min(table.errors.values())
+    named = build_engine(onnx_file, "engine", precision="int8", calibration=frames_folder, method="entropy")
+    assert named.manifest.calibration_method == "entropy"
+    with pytest.raises(InputError, match="--method is mse, but the table's ranges are by entropy"):
+        build_engine("engine", precision="int8", method="mse")
+    with pytest.raises(InputError, match="Unknown method 'max'"):
+        calibrate(onnx_file, frames_folder, "max.json", method="max")
+
+
+def test_dark_frames_give_an_engine_that_works_by_day(onnx_file, cpu_engine):
+    Path("dusk").mkdir()
+    for seed in range(12):
+        cv2.imwrite(f"dusk/{seed}.png", scene(seed) // 8)
+    folder = build_engine(onnx_file, precision="int8", calibration="dusk")
+    assert_close(Detector(folder.path)(scene(20)), Detector(cpu_engine)(scene(20)), share=0.7, iou=0.7)
 
 
 def test_frames_go_through_the_runtimes_preprocessing(onnx_file, frames_folder):
@@ -76,11 +115,14 @@ def test_memory_does_not_grow_with_the_number_of_frames(onnx_file):
 
 
 @pytest.mark.parametrize("name", ["table.json", "table.cache"])
-def test_a_table_builds_the_same_engine_as_its_images_and_only_for_its_model(onnx_file, frames_folder, name):
+def test_a_table_stands_in_for_its_images_and_only_for_its_model(onnx_file, frames_folder, name):
     calibrate(onnx_file, frames_folder, name)
     from_table = build_engine(onnx_file, "a", precision="int8", calibration=name).manifest
     from_images = build_engine(onnx_file, "b", precision="int8", calibration=frames_folder).manifest
-    assert from_table.sha256["model.onnx"] == from_images.sha256["model.onnx"]
+    if name == "table.json":
+        assert from_table.sha256["model.onnx"] == from_images.sha256["model.onnx"]
+    else:  # a cache ranks no layers, so the stem's 2, the head's 8 and DFL's 1 stay float
+        assert (from_table.int8_convolutions, from_table.convolutions) == (4, 14)
     for model, options in [
         (models.save("retrained.onnx", seed=1), None),
         (onnx_file, ModelOptions(channel_order="bgr")),
@@ -95,7 +137,7 @@ def test_the_last_table_is_reused_only_while_the_frames_are_the_same(onnx_file, 
         build_engine(
             onnx_file, "engine", precision="int8", calibration="frames", progress=lambda *s: steps.append(s[0])
         )
-        return "Calibrating: histograms" in steps
+        return "Calibrating" in steps
 
     shutil.copytree(frames_folder, "frames")
     assert (calibrates(), calibrates()) == (True, False)

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-import cv2
 import msgspec
 import numpy as np
+import onnxruntime
 import pytest
 
-from aeroedge import Detections, Detector, InputError, ModelError, ModelOptions, build_engine, calibrate, evaluate
+from aeroedge import Detections, InputError, ModelError, ModelOptions, build_engine, calibrate, evaluate
 from aeroedge.compiler import candidates
 from aeroedge.compiler.candidates import Candidate, choose_engine
 from aeroedge.compiler.gate import Judge
@@ -17,24 +17,11 @@ from aeroedge.core.files import to_json
 from aeroedge.core.manifest import EngineFolder, Gate, Measure
 from aeroedge.core.progress import silent
 from aeroedge.data.folder import read_dataset
-from aeroedge.data.formats.yolo import write_labels
 from aeroedge.evaluation.agreement import soft_agreement
 from aeroedge.evaluation.classes import map_classes
 from aeroedge.runtime.backends.onnxruntime import cpu_network
 from tests.support import models
 from tests.support.pictures import scene
-
-
-@pytest.fixture(scope="module")
-def val(tmp_path_factory, cpu_engine):
-    folder = tmp_path_factory.mktemp("val")
-    (folder / "classes.txt").write_text("\n".join(models.CLASS_NAMES))
-    with Detector(cpu_engine) as detector:
-        for seed in range(50, 58):
-            cv2.imwrite(str(folder / f"{seed}.png"), scene(seed))
-            found = detector(scene(seed))
-            write_labels(folder / f"{seed}.txt", found.xyxy, found.class_id, (180, 320))
-    return folder
 
 
 def gate_of(onnx_file, trial, harm):
@@ -97,11 +84,25 @@ def test_check_frames_gate_a_rebuild_unless_they_were_left_out(onnx_file, val):
     build_engine(onnx_file, "engine", val=val)
     stored = Path("engine/check-frames.npz").read_bytes()
     gate = build_engine("engine", precision="fp16").manifest.gate
-    assert (gate.verdict, gate.frames) == ("pass", "the folder's 8 check frames")
+    assert (gate.verdict, gate.frames) == ("pass", "the folder's 8 check frames and their stored boxes")
     assert Path("engine/check-frames.npz").read_bytes() == stored
     build_engine("engine", check_frames=False)
     assert sorted(path.name for path in Path("engine").iterdir()) == ["manifest.json", "model.onnx", "source.onnx"]
     assert build_engine("engine", precision="fp16").manifest.gate is None
+
+
+def test_a_rebuild_is_held_to_the_stored_boxes_where_this_machines_float_model_differs(onnx_file, val, monkeypatch):
+    build_engine(onnx_file, "engine", val=val)
+    run = onnxruntime.InferenceSession.run
+
+    def drifting(session, names, given):
+        outputs = run(session, names, given)
+        return [outputs[0] - 0.5, outputs[1]] if names == ["logits", "distances"] else outputs
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", drifting)
+    with pytest.raises(ModelError, match=r"stored boxes.*agreement"):
+        build_engine("engine")
+    assert build_engine("engine", options=ModelOptions(classes=("car",))).manifest.gate is None  # they no longer hold
 
 
 def test_calibration_sees_neither_the_held_out_frames_nor_the_labelled_ones(onnx_file, frames_folder, val):
@@ -124,7 +125,7 @@ def test_calibration_sees_neither_the_held_out_frames_nor_the_labelled_ones(onnx
     ],
 )
 def test_the_fastest_good_candidate_is_kept(cpu_engine, monkeypatch, results, outcomes):
-    offered = [Candidate("fp16", False), Candidate("fp16", True), Candidate("int8", False)]
+    offered = [Candidate("tensorrt", *kind) for kind in [("fp16", False), ("fp16", True), ("int8", False)]]
     result_of, folder = dict(zip(offered, results, strict=True)), EngineFolder.open(cpu_engine)
     monkeypatch.setattr(candidates, "_time", lambda built, *_: {one: result_of[one][0] for one in built})
 

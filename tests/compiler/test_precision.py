@@ -47,12 +47,16 @@ def test_pixel_coordinates_are_never_fp16():
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt"])
-def test_int8_is_symmetric_per_channel_and_spares_the_head(onnx_file, frames_folder, cpu_engine, backend):
+def test_int8_is_symmetric_per_channel_and_without_labels_spares_the_class_branches(
+    onnx_file, frames_folder, cpu_engine, backend
+):
     folder = build_engine(onnx_file, precision="int8", calibration=frames_folder, backend=backend)
     graph = graphs.to_graph(onnx.load(folder.path / "model.onnx"))
     convolutions = [node for node in graph.nodes if node.op == "Conv"]
     quantized = [node for node in convolutions if node.inputs[1].inputs]
-    assert (len(convolutions), len(quantized)) == (15, 4)  # less the stem's 2, the head's 8 and DFL's 1
+    for_boxes = graphs.reach(graph.outputs[1].inputs, graphs.producers)
+    assert len(quantized) == folder.manifest.int8_convolutions >= 4
+    assert all(id(node) in for_boxes and node.inputs[1].shape[-1] == 3 for node in quantized)  # last layers are 1x1
     for node in quantized:
         activation, weights = (tensor.inputs[0] for tensor in node.inputs[:2])
         assert (activation.op, weights.op, weights.attrs["axis"]) == ("DequantizeLinear", "DequantizeLinear", 0)

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from aeroedge import Detector, DeviceError, ModelError, build_engine
+from aeroedge import Detector, DeviceError, ModelError, ModelOptions, build_engine
 from tests.support import models
 from tests.support.pictures import scene
 
@@ -35,7 +35,8 @@ def test_every_precision_builds(frames_folder, head, boost, precision):
 @pytest.mark.parametrize("model", ["yolo26n", "yolo11n"])
 def test_real_models_build(shared, model, precision):
     images = shared / "visdrone" / "VisDrone2019-DET-train" / "images"
-    options = {"precision": precision, "calibration": images, "max_frames": 12}
+    options = {"precision": precision, "options": ModelOptions(frame_hw=(1080, 1920))}
+    options |= {"calibration": images, "max_frames": 4, "method": "mse"} if precision == "int8" else {}
     assert_is_a_real_plan(
         build_engine(shared / "models" / f"{model}-coco.onnx", backend="tensorrt", **options), precision
     )

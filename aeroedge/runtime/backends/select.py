@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, get_args
 from aeroedge.core.errors import DeviceError, EngineError, InputError, require
 from aeroedge.core.manifest import MODEL, Backend, EngineFolder
 from aeroedge.runtime import machine
+from aeroedge.runtime.backends import openvino
 from aeroedge.runtime.backends.base import DeviceNetwork, HostNetwork
 from aeroedge.runtime.cpu import CpuPipeline
 from aeroedge.runtime.decode import DecodeOptions
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from aeroedge.runtime.cuda.driver import Device
     from aeroedge.runtime.cuda.pipeline import CudaPipeline
 
-CPU_BACKENDS = ("onnxruntime", "torch")
+CPU_BACKENDS = ("onnxruntime", "openvino", "torch")
 
 
 def check_backend(backend: str) -> None:
@@ -34,7 +35,7 @@ def open_pipeline(
     backend = backend or manifest.backend
     check_backend(backend)
     if backend in CPU_BACKENDS:
-        return CpuPipeline(host_network(backend, folder.file(MODEL).read_bytes()), manifest.contract, options)
+        return CpuPipeline(folder_network(backend, folder), manifest.contract, options)
     device = open_device(backend)
     from aeroedge.runtime.cuda.pipeline import CudaPipeline
 
@@ -54,11 +55,23 @@ def open_device(backend: Backend) -> "Device":
     return Device(share_current_context=backend == "tensorrt")
 
 
-def host_network(backend: str, model: bytes) -> HostNetwork:
+def folder_network(backend: str, folder: EngineFolder) -> HostNetwork:
+    manifest = folder.manifest
+    if backend == "openvino" and manifest.precision == "int8" and manifest.backend != backend:
+        raise EngineError(  # signed inputs overflow AVX2's sums
+            f"{folder.path} is INT8 for {manifest.backend}, which OpenVINO would compute wrongly. "
+            f"{folder.rebuild_hint} --backend openvino"
+        )
+    return host_network(backend, folder.file(MODEL).read_bytes(), bf16=manifest.precision == "bf16")
+
+
+def host_network(backend: str, model: bytes, bf16: bool = False) -> HostNetwork:
     if backend == "onnxruntime":
         from aeroedge.runtime.backends.onnxruntime import cpu_network
 
         return cpu_network(model)
+    if backend == "openvino":
+        return openvino.cpu_network(model, bf16)
     require("torch", "torch")
     from aeroedge.runtime.backends.torch import cpu_network as torch_network
 

@@ -4,7 +4,7 @@ It is a second opinion on ONNX Runtime, computes FP16 in FP16, and lets the CUDA
 It reads the graph and not the module that it came from, so an engine folder never has to carry code.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,7 +19,8 @@ from aeroedge.runtime.backends.torch_operators import OPERATORS, PLAIN_INPUTS
 
 
 class TorchGraph:
-    def __init__(self, model: bytes, device: str) -> None:
+    def __init__(self, model: bytes, device: str, operators: Mapping[str, Callable[..., Any]] = OPERATORS) -> None:
+        self._operators = operators
         graph = onnx.load_from_string(model).graph
         if unknown := sorted({node.op_type for node in graph.node} - OPERATORS.keys()):
             raise ModelError(f"The torch backend has no {', '.join(unknown)}. Use the onnxruntime or tensorrt backend.")
@@ -40,9 +41,13 @@ class TorchGraph:
 
     @torch.inference_mode()
     def __call__(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        live = {IMAGES: images}
+        return self.run({IMAGES: images})
+
+    def run(self, given: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        """`given` holds the images, and any tensors that stand in for the graph's weights."""
+        live = dict(given)
         for op, inputs, outputs, constants, attributes, spent in self._steps:
-            result = OPERATORS[op](*(constants.get(name, live.get(name)) for name in inputs), **attributes)
+            result = self._operators[op](*(live.get(name, constants.get(name)) for name in inputs), **attributes)
             live.update(zip(outputs, result if isinstance(result, tuple) else [result], strict=True))
             for name in spent:
                 live.pop(name, None)

@@ -102,8 +102,14 @@ def _along(scale: Tensor, like: Tensor, axis: int) -> Tensor:
     return scale.reshape([-1 if position == axis else 1 for position in range(like.ndim)])
 
 
-def _quantize(x: Tensor, scale: Tensor, zero: Any, axis: int = 1) -> Tensor:
-    return (x.float() / _along(scale, x, axis).float()).round().clamp(-128, 127).to(torch.int8)
+def _quantize(x: Tensor, scale: Tensor, zero: Tensor, axis: int = 1) -> Tensor:
+    limits = torch.iinfo(zero.dtype)
+    steps = (x.float() / _along(scale, x, axis).float()).round() + _along(zero, x, axis)
+    return steps.clamp(limits.min, limits.max).to(zero.dtype)
+
+
+def _dequantize(x: Tensor, scale: Tensor, zero: Tensor, axis: int = 1) -> Tensor:
+    return (x.to(scale.dtype) - _along(zero, x, axis)) * _along(scale, x, axis)
 
 
 # The position of each operator's first input that is a shape, an axis or a limit rather than data.
@@ -112,7 +118,6 @@ PLAIN_INPUTS = {
         ["Clip", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "TopK", "Unsqueeze"], 1
     ),
     **dict.fromkeys(["ReduceMax", "ReduceMean", "ReduceSum"], 1),
-    **dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], 2),
 }
 
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -126,7 +131,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Clip": lambda x, low=None, high=None: x.clamp(low, high),
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "Conv": _conv,
-    "DequantizeLinear": lambda x, scale, zero, axis=1: x.to(scale.dtype) * _along(scale, x, axis),
+    "DequantizeLinear": _dequantize,
     "Div": lambda x, y: torch.div(x, y, rounding_mode=None if x.is_floating_point() else "trunc"),
     "Erf": torch.erf,
     "Exp": torch.exp,

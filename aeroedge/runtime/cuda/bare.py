@@ -20,7 +20,7 @@ class BareNetwork:
         self._shapes = contract.shapes
         self._stream = new_stream(owner)
         self._tensors = tensor_memory(owner, contract)
-        self._upload(np.zeros(contract.input.shape, np.float32))
+        self._upload(np.zeros(contract.shapes[IMAGES], np.float32))
         self._replay = Replay(owner, self._stream, [network.bind(self._tensors, self._stream)], network.capturable)
 
     def run(self) -> None:

@@ -1,10 +1,12 @@
-"""All the GPU work for one frame, with the buffers that it runs on, captured as one CUDA graph."""
+"""All the GPU work for one batch of frames, with the buffers that it runs on, captured as one CUDA graph."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from ctypes import c_float, c_int
 from ctypes import c_void_p as pointer
 from functools import partial
+from itertools import chain, repeat
+from math import prod
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -26,7 +28,7 @@ _BLOCK, _LONE_BLOCK = 128, 512  # threads; the second is for the kernels that ru
 
 
 class FrameGraph:
-    """Tensors and scratch are device memory. The job going in and the boxes coming out share one mapped mailbox."""
+    """Tensors and scratch are device memory. A frame's job and its boxes share one mapped mailbox."""
 
     def __init__(
         self,
@@ -38,26 +40,42 @@ class FrameGraph:
         contract: Contract,
         options: DecodeOptions,
     ) -> None:
-        mailbox = PinnedMemory(context, _RESULTS_AT + options.max_detections * _BOX.itemsize)
-        self._stream = stream
-        self._mailbox = np.asarray(mailbox)
-        self._mailbox.data[:JOB_BYTES] = pack_blank_job(contract.input)
-        steps = _steps(owner, mailbox, stream, program, network, contract, options)
-        self._replay = Replay(owner, stream, steps, network.capturable)
+        size_bytes = _RESULTS_AT + options.max_detections * _BOX.itemsize
+        mailboxes = [PinnedMemory(context, size_bytes) for _ in range(contract.batch)]
+        self._stream, self._mailboxes = stream, list(map(np.asarray, mailboxes))
+        self._blank_job = pack_blank_job(contract.input)
+        self._post([])
+        tensors = tensor_memory(owner, contract)
+        before, after = [], []
+        for place, mailbox in enumerate(mailboxes):
+            own = {name: at + 4 * place * prod(contract.shapes[name][1:]) for name, at in tensors.items()}
+            steps = _steps(owner, mailbox, stream, program, own, contract, options)
+            before += steps[0]
+            after += steps[1]
+        self._replay = Replay(owner, stream, [*before, network.bind(tensors, stream), *after], network.capturable)
         self.is_captured = self._replay.is_captured
 
-    def launch(self, job: bytes) -> None:
-        self._mailbox.data[:JOB_BYTES] = job
+    def launch(self, jobs: list[bytes]) -> None:
+        self._post(jobs)
         self._replay.launch()
 
-    def wait(self) -> Detections | None:
-        """The last launch's result; None if the network's outputs were not finite."""
+    def _post(self, jobs: list[bytes]) -> None:
+        """Places left over in the batch get a blank job: their last frames may be gone."""
+        self._frame_count = len(jobs)
+        for mailbox, job in zip(self._mailboxes, chain(jobs, repeat(self._blank_job)), strict=False):
+            mailbox.data[:JOB_BYTES] = job
+
+    def wait(self) -> list[Detections] | None:
+        """The last launch's results; None if the network's outputs were not finite."""
         call(cu.cuStreamSynchronize, self._stream)
-        count, truncated, not_finite = np.frombuffer(self._mailbox, np.int32, 3, _SUMMARY_AT).tolist()
-        if not_finite:
-            return None
-        boxes = np.frombuffer(self._mailbox, _BOX, count, _RESULTS_AT)
-        return to_detections(boxes["xyxy"], boxes["logit"], boxes["class_id"], bool(truncated))
+        results = []
+        for mailbox in self._mailboxes[: self._frame_count]:
+            count, truncated, not_finite = np.frombuffer(mailbox, np.int32, 3, _SUMMARY_AT).tolist()
+            if not_finite:
+                return None
+            boxes = np.frombuffer(mailbox, _BOX, count, _RESULTS_AT)
+            results.append(to_detections(boxes["xyxy"], boxes["logit"], boxes["class_id"], bool(truncated)))
+        return results
 
 
 def _steps(
@@ -65,13 +83,12 @@ def _steps(
     mailbox: PinnedMemory,
     stream: int,
     program: Program,
-    network: DeviceNetwork,
+    tensors: dict[str, int],
     contract: Contract,
     options: DecodeOptions,
-) -> list[Callable[[], None]]:
-    """Allocate one frame's buffers, and return the calls that queue its work, in order."""
+) -> tuple[list[Callable[[], None]], list[Callable[[], None]]]:
+    """Allocate one frame's scratch, and return the calls that queue its work: before the network, and after it."""
     head, (height, width) = contract.head, contract.input.size_hw
-    tensors = tensor_memory(owner, contract)
     images, logits, distances = (pointer(tensors[name]) for name in (IMAGES, LOGITS, DISTANCES))
     most_keys = head.cell_count * (1 if head.needs_nms else len(head.class_names))
     most_sorted = min(options.max_candidates(head), most_keys)
@@ -99,7 +116,7 @@ def _steps(
         # Every thread reads the job, and the GPU does not cache mapped memory: so it gets a copy of its own.
         partial(call, cu.cuMemcpyHtoDAsync, job.value, mailbox.host, JOB_BYTES, stream),
         kernel("preprocess", height * width, _BLOCK, (job, c_int(height), c_int(width), images)),
-        network.bind(tensors, stream),
+    ], [
         kernel("select_candidates", head.cell_count, _BLOCK, (job, logits, *sizes, *choosing, keys)),
         kernel("keep_best", _LONE_BLOCK, _LONE_BLOCK, (job, keys, limit, best_keys)),
         kernel(

@@ -17,7 +17,7 @@ from aeroedge.core.errors import EngineError
 from aeroedge.core.frame import Frame, PixelFormat, checked_size_hw, plane_shapes
 from aeroedge.core.letterbox import fit
 from aeroedge.runtime.backends.base import DeviceNetwork
-from aeroedge.runtime.cuda.arrays import gpu_view
+from aeroedge.runtime.cuda.arrays import View, gpu_view
 from aeroedge.runtime.cuda.driver import Device, current, new_stream
 from aeroedge.runtime.cuda.graph import FrameGraph
 from aeroedge.runtime.cuda.intake import Intake
@@ -29,37 +29,44 @@ from aeroedge.runtime.decode import DecodeOptions, not_finite_error
 
 @dataclass
 class _Ticket:
-    held: object  # the frame's memory, which its owner must not free while the GPU reads it
-    detections: Detections | None = None
+    held: object  # the frames' memory, which their owner must not free while the GPU reads it
+    detections: list[Detections] | None = None
 
 
 class _Slot:
-    """A stream with its own graph, buffers and execution context. It holds one frame at a time.
+    """A stream with its own graph, buffers and execution context. It holds one batch at a time.
 
     Whoever needs the slot next collects the result into its ticket, so nobody ever waits for another caller.
     """
 
-    def __init__(self, context: int, stream: int, intake: Intake, graph: FrameGraph, spec: InputSpec) -> None:
-        self._context, self._stream, self._intake, self._spec = context, stream, intake, spec
+    def __init__(self, context: int, stream: int, intakes: list[Intake], graph: FrameGraph, spec: InputSpec) -> None:
+        self._context, self._stream, self._intakes, self._spec = context, stream, intakes, spec
         self._graph: FrameGraph | None = graph
         self._ticket: _Ticket | None = None
         self._lock = threading.Lock()
 
-    def submit(self, frame: Frame) -> Callable[[], Detections]:
-        on_host = all(isinstance(plane, np.ndarray) for plane in frame.planes)
+    def submit(self, frames: tuple[Frame, ...]) -> Callable[[], list[Detections]]:
         with self._lock:
             if self._graph is None:
                 raise EngineError("This Detector was closed by another thread. Close it after its last frame.")
-            borrowed = [] if on_host else [gpu_view(plane, self._stream) for plane in frame.planes]
-            resized_h, _ = fit(
-                checked_size_hw(frame.pixel_format, borrowed or frame.planes), self._spec.size_hw
-            ).content_hw
+            borrowed = list(map(self._borrow, frames))
             with current(self._context):
                 self._collect()
-                ticket = self._ticket = _Ticket(held=(frame, borrowed))
-                views = self._intake.from_host(frame.planes, resized_h) if on_host else self._intake.from_gpu(borrowed)
-                self._graph.launch(pack_job(self._spec, frame, views))
+                ticket = self._ticket = _Ticket(held=(frames, borrowed))
+                jobs = [
+                    pack_job(
+                        self._spec, frame, intake.from_gpu(views) if views else intake.from_host(frame.planes, rows)
+                    )
+                    for frame, (views, rows), intake in zip(frames, borrowed, self._intakes, strict=False)
+                ]
+                self._graph.launch(jobs)
         return partial(self._result, ticket)
+
+    def _borrow(self, frame: Frame) -> tuple[list[View], int]:
+        """Its planes if they are on the GPU, and its height once resized. A frame of the wrong shape is refused."""
+        on_host = all(isinstance(plane, np.ndarray) for plane in frame.planes)
+        views = [] if on_host else [gpu_view(plane, self._stream) for plane in frame.planes]
+        return views, fit(checked_size_hw(frame.pixel_format, views or frame.planes), self._spec.size_hw).content_hw[0]
 
     def retire(self) -> None:
         with self._lock:
@@ -68,7 +75,7 @@ class _Slot:
             finally:
                 self._graph = None
 
-    def _result(self, ticket: _Ticket) -> Detections:
+    def _result(self, ticket: _Ticket) -> list[Detections]:
         with self._lock:
             if self._ticket is ticket:
                 with current(self._context):
@@ -103,15 +110,16 @@ class CudaPipeline:
                 stream = new_stream(buffers)
                 graph = FrameGraph(buffers, context, stream, program, network, contract, options)
                 self.uses_cuda_graph &= graph.is_captured
-                slots.append(_Slot(context, stream, Intake(buffers, device, stream), graph, contract.input))
+                intakes = [Intake(buffers, device, stream) for _ in range(contract.batch)]
+                slots.append(_Slot(context, stream, intakes, graph, contract.input))
                 owner.callback(slots[-1].retire)
             self.close = weakref.finalize(self, _release, context, owner.pop_all())
         self.close.atexit = False  # by then PyCUDA may have destroyed a shared context; the driver frees it all
         self._slots = itertools.cycle(slots)
 
-    def submit(self, frame: Frame) -> Callable[[], Detections]:
-        """Start on a frame. The returned call waits for its detections."""
-        return next(self._slots).submit(frame)
+    def submit(self, *frames: Frame) -> Callable[[], list[Detections]]:
+        """Start on up to a batch of frames. The returned call waits for their detections."""
+        return next(self._slots).submit(frames)
 
     def lend_planes(self, pixel_format: PixelFormat, size_hw: tuple[int, int]) -> tuple[np.ndarray, ...]:
         shapes = plane_shapes(pixel_format, size_hw)

@@ -111,7 +111,7 @@ def test_cropped_and_flipped_views_of_a_lent_frame(owner, device):
 def decode_both_ways(network, pipeline, contract, options, frame_hw):
     logits, distances = network.tensors["logits"][0], network.tensors["distances"][0]
     expected = Decoder(contract, options)(logits, distances, fit(frame_hw, contract.input.size_hw))
-    assert_same(pipeline.submit(Frame((np.zeros((*frame_hw, 3), np.uint8),)))(), expected)
+    assert_same(pipeline.submit(Frame((np.zeros((*frame_hw, 3), np.uint8),)))()[0], expected)
     return expected
 
 
@@ -172,4 +172,4 @@ def test_outputs_that_are_not_finite_are_an_error_for_that_frame_alone(owner, de
     with pytest.raises(EngineError, match="NaN or infinity"):
         pipeline.submit(frame)()
     network.tensors[tensor][0, 1, 5] = -1.5 if tensor == "logits" else 1
-    assert len(pipeline.submit(frame)()) == 1
+    assert len(pipeline.submit(frame)()[0]) == 1

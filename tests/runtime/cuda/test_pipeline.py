@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from aeroedge import Detector, DeviceError, EngineError, InputError, ModelOptions, build_engine, open_source
+from aeroedge import Detector, DeviceError, EngineError, Frame, InputError, ModelOptions, build_engine, open_source
 from tests.support import models
 from tests.support.pictures import assert_close, assert_same, scene
 
@@ -91,6 +91,17 @@ def test_streaming_keeps_order_and_two_buffers_are_enough(detector, assert_as_on
     assert len(results) == 7
     for seed, found in enumerate(results):
         assert_as_on_cpu(found, scene(seed))
+
+
+def test_a_batch_takes_frames_of_any_size_and_memory_and_may_be_part_full(device, gpu_backend, onnx_file, cpu_engine):
+    images = [scene(seed, (150 + seed % 3 * 40, 300)) for seed in range(8)]
+    with Detector(build_engine(onnx_file, backend=gpu_backend, precision="fp32", batch=3).path) as detector:
+        with ExitStack() as frames:
+            given = [InterfaceArray(frames, device.context, x, 0) if at % 2 else x for at, x in enumerate(images)]
+            results = [found for _, found in detector.stream(given)]
+        results += [detector(images[0]), detector(images[1])]  # the other places' frames have been freed
+    for found, image in zip(results, [*images, *images[:2]], strict=True):
+        assert_close(found, Detector(cpu_engine)(image))
 
 
 def test_calls_from_many_threads_and_from_inside_a_stream(detector, assert_as_on_cpu):
@@ -204,10 +215,10 @@ def test_streaming_has_two_frames_in_flight_and_holds_them(owner, device, gpu, t
         gpu.cuGraphLaunch = lambda *given: (launch(*given), in_flight.append(gpu.frames_in_flight()))
         list(detector.stream(camera()))
         assert in_flight == [1, 2, 2, 2]
-        result = detector._submit(next(camera()))
+        result = detector._pipeline.submit(Frame((next(camera()),)))
         gc.collect()
         assert [array() is not None for array in arrays] == [False] * 4 + [True]
-        assert len(result())
+        assert len(result()[0])
 
 
 @simulated
@@ -267,7 +278,7 @@ def test_a_failure_while_opening_is_clear_and_leaks_nothing(gpu, trt_engine, fun
 @simulated
 def test_a_forgotten_detector_frees_its_memory(gpu, trt_engine):
     detector = Detector(trt_engine)
-    detector._submit(scene())
+    detector._pipeline.submit(Frame((scene(),)))
     assert gpu.live_objects()
     del detector
     gc.collect()

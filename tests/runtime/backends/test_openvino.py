@@ -1,0 +1,46 @@
+import subprocess
+import sys
+
+import pytest
+
+from aeroedge import Detector, EngineError, InputError, build_engine
+from aeroedge.runtime.backends import openvino
+from tests.support.pictures import assert_close, scene
+
+pytestmark = pytest.mark.usefixtures("with_openvino")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_it_finds_what_onnx_runtime_does_in_the_same_graph(onnx_file, frames_folder, precision):
+    folder = build_engine(onnx_file, backend="openvino", precision=precision, calibration=frames_folder)
+    assert_close(Detector(folder.path)(scene()), Detector(folder.path, backend="onnxruntime")(scene()), 0.8, 0.7)
+
+
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_auto_times_it_and_tries_int8_only_with_labels(onnx_file, frames_folder, val, monkeypatch, has_bf16):
+    monkeypatch.setattr(openvino, "has_bf16", lambda: has_bf16)
+
+    def tried(**given):
+        attempts = build_engine(onnx_file, calibration=frames_folder, head="dense", **given).manifest.attempts
+        return [one.candidate.removesuffix(", dense") for one in attempts]
+
+    floats = ["FP32", "FP32 on OpenVINO", *["BF16 on OpenVINO"] * has_bf16]
+    assert tried() == floats
+    assert tried(val=val) == [*floats, "INT8 on OpenVINO", "bold INT8 on OpenVINO"]
+    assert tried(val=val, backend="onnxruntime") == ["FP32"]
+
+
+def test_signed_int8_is_refused_and_so_is_bf16_elsewhere(onnx_file, frames_folder):
+    folder = build_engine(onnx_file, precision="int8", calibration=frames_folder)
+    with pytest.raises(EngineError, match="would compute wrongly"):
+        Detector(folder.path, backend="openvino")
+    with pytest.raises(InputError, match="bf16 needs --backend openvino"):
+        build_engine(onnx_file, precision="bf16")
+
+
+def test_its_telemetry_is_never_loaded(cpu_engine):
+    program = (
+        f"import sys, aeroedge; aeroedge.Detector({str(cpu_engine)!r}, backend='openvino');"
+        "print([name for name, module in sys.modules.items() if module and name.startswith('openvino_telemetry')])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
