@@ -21,9 +21,10 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# make compare MODELS='a.onnx b.onnx' DATA=folder
+# make compare MODELS='a.onnx b.onnx' DATA=folder CALIBRATION=folder
 compare: .venv/.installed .venv-peer/.installed
-	$(BIN)/python benchmarks/against_ultralytics.py --peer-python .venv-peer/bin/python --data $(DATA) $(MODELS)
+	$(BIN)/python benchmarks/against_ultralytics.py --peer-python .venv-peer/bin/python --data $(DATA) \
+	    --calibration $(CALIBRATION) $(MODELS)
 
 # make compare-training DATA=folder
 compare-training: .venv/.installed .venv-peer/.installed
@@ -51,7 +52,7 @@ gpu-wheels:
 	touch $@
 
 # Ultralytics is AGPL and no dependency of ours, so it lives apart.
-.venv-peer/.installed:
+.venv-peer/.installed: Makefile
 	$(PYTHON) -m venv .venv-peer
-	.venv-peer/bin/python -m pip install -q ultralytics==8.4.190 onnx onnxruntime
+	.venv-peer/bin/python -m pip install -q ultralytics==8.4.190 onnx onnxruntime openvino nncf
 	touch $@

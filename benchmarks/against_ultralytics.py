@@ -1,8 +1,9 @@
-"""aeroedge beside Ultralytics on the CPU, in one run: the same ONNX file and frames. We build with --val."""
+"""aeroedge beside Ultralytics on the CPU, in one run: the same weights and frames, with AP beside each time."""
 
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,25 +14,36 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import onnx
 
 import aeroedge
 from aeroedge.benchmark.timing import time_interleaved
+from aeroedge.compiler import graphs
+from aeroedge.compiler.copies import without_splits
+from aeroedge.compiler.int8_layers import between_stem_and_head
+from aeroedge.compiler.source import load_source
+from aeroedge.compiler.sparse import cells_to_keep, to_sparse
+from aeroedge.core.frame import as_frame
+from aeroedge.core.progress import silent
 from aeroedge.evaluation.classes import map_classes
 from aeroedge.evaluation.matching import match
 from aeroedge.evaluation.scores import score
+from aeroedge.runtime.backends.onnxruntime import cpu_network
+from aeroedge.runtime.preprocess import Preprocessor
 from aeroedge.video.sources import Images
 
-FRAMES, CALLS, STARTS = 20, 100, 5
-OURS, PEER = "aeroedge", "ultralytics"
+FRAMES, CALLS, STARTS = 20, 100, 3
+PEER_CALIBRATION_FRAMES = 300
+OURS, HERE = "aeroedge", Path(__file__).resolve().parent
+ENVIRONMENT = os.environ | {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false"}
 
 
 @contextmanager
 def started(command):
     """Yield a function from an image's path to the contender's answer, and its first answer."""
-    environment = os.environ | {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false"}
     began = time.perf_counter()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
+    with subprocess.Popen(command, env=ENVIRONMENT, text=True, **pipes) as process:
 
         def ask(path):
             print(path, file=process.stdin, flush=True)
@@ -43,28 +55,30 @@ def started(command):
 
 
 def measure(commands, frames, dataset, class_names):
-    """Each side's answers, and its mAP50-95."""
-    answers = {side: {"starts": [], "calls": []} for side in commands}
-    for _ in range(STARTS + 1):  # the first only fills the disk cache
+    """For each side, the medians of its answers, and its mAP50-95."""
+    starts = {side: [] for side in commands}
+    for _ in range(STARTS + 1):  # the first only fills the caches
         for side, command in commands.items():
             with started(command) as (_, first):
-                answers[side]["starts"].append(first)
+                starts[side].append(first)
     with ExitStack() as stack:
         asks = {side: stack.enter_context(started(command))[0] for side, command in commands.items()}
-        by_number = {side: {} for side in asks}
+        calls = {side: {} for side in asks}
 
         def call(side, number):
-            by_number[side][number] = asks[side](frames[number % len(frames)])
+            calls[side][number] = asks[side](frames[number % len(frames)])
 
         time_interleaved({side: partial(call, side) for side in asks}, CALLS)
         classes = map_classes(class_names, dataset.class_names, None, needed=())
-        samples, ap = dataset.with_classes(classes.names, classes.from_data).samples, {}
+        samples, figures = dataset.with_classes(classes.names, classes.from_data).samples, {}
         for side, ask in asks.items():
             matches = [match(one, classes.apply(detections_of(ask(f"?{one.path}")))) for one in samples]
-            ap[side] = 100 * score(matches, classes.names).map50_95
-    for side in answers:
-        answers[side] = {"starts": answers[side]["starts"][1:], "calls": list(by_number[side].values())}
-    return answers, ap
+            figures[side] = {
+                **{key: np.median([one[key] for one in starts[side][1:]]) for key in ("start_s", "peak_mb")},
+                **{key: np.median([one[key] for one in calls[side].values()]) for key in ("total_ms", "outside_ms")},
+                "ap": 100 * score(matches, classes.names).map50_95,
+            }
+    return figures
 
 
 def detections_of(answer):
@@ -72,62 +86,93 @@ def detections_of(answer):
     return aeroedge.Detections(xyxy.reshape(-1, 4), confidence, class_id.astype(int))
 
 
-def print_table(model, answers, ap):
-    versions = [f"{side} {answers[side]['starts'][0]['version']}" for side in (OURS, PEER)]
-    print(f"\n| {model.name} | {' | '.join(versions)} | Ratio |\n|---|---|---|---|")
-    for label, kind, key, digits in [
-        ("Process start to first boxes, s", "starts", "start_s", 2),
-        ("Peak memory by then, MB", "starts", "peak_mb", 0),
-        ("1080p frame to boxes, ms", "calls", "total_ms", 1),
-        ("Of which outside the network, ms", "calls", "outside_ms", 2),
-    ]:
-        ours, theirs = (np.median([answer[key] for answer in answers[side][kind]]) for side in (OURS, PEER))
-        print(f"| {label} | {ours:.{digits}f} | {theirs:.{digits}f} | {theirs / ours:.1f}x |")
-    print(f"| mAP50-95 | {ap[OURS]:.2f} | {ap[PEER]:.2f} | {ap[OURS] / ap[PEER]:.1%} |", flush=True)
+def print_table(title, figures):
+    print(f"\n| {title} | 1080p to boxes, ms | Ours is | mAP50-95 | Outside the network, ms | Start, s | Peak MB |")
+    print("|---" * 7 + "|")
+    for side, one in figures.items():
+        ratio = "" if side == OURS else f"{one['total_ms'] / figures[OURS]['total_ms']:.2f}x"
+        rest = f"{one['ap']:.2f} | {one['outside_ms']:.1f} | {one['start_s']:.2f} | {one['peak_mb']:.0f}"
+        print(f"| {side} | {one['total_ms']:.1f} | {ratio} | {rest} |", flush=True)
 
 
 def print_rewrites(model, engine, image):
-    """Each rewrite's own gain, on one backend and precision."""
-    frame = aeroedge.ModelOptions(frame_hw=image.shape[:2])
-    builds = {
-        "As exported": partial(aeroedge.build_engine, model),
-        "Shaped like the frame": partial(aeroedge.build_engine, model, options=frame),
-        "And with a sparse head": partial(aeroedge.build_engine, engine, head="sparse"),
+    """Each rewrite's own gain: the network alone, on ONNX Runtime in FP32."""
+    manifest, exported = aeroedge.inspect_engine(engine), load_source(model, None, None, silent)
+    shaped = exported.at_size(manifest.contract.input.size_hw)
+    unsplit, kept = without_splits(shaped.model), cells_to_keep(shaped.model, shaped.contract, manifest.busiest_cells)
+    steps = {
+        "Cut to logits and distances": (exported.model, exported.contract),
+        "Shaped like the frame": (shaped.model, shaped.contract),
+        "Splits removed": (unsplit, shaped.contract),
+        "Sparse head": to_sparse(unsplit, shaped.contract, kept),
     }
-    with ExitStack() as stack:
-        scratch, contenders = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
-        for name, build in builds.items():
-            detector = stack.enter_context(aeroedge.Detector(build(scratch / name, backend="onnxruntime").path))
-            contenders[name] = lambda _, detector=detector: detector(image)
-        print(
-            "\n" + "; ".join(f"{name}: {np.median(ms):.1f} ms" for name, ms in time_interleaved(contenders, 30).items())
-        )
+    contenders = {}
+    for name, (graph, contract) in steps.items():
+        (preprocess := Preprocessor(contract.input))(as_frame(image))
+        network = cpu_network(graph.SerializeToString())
+        contenders[name] = lambda _, network=network, images=preprocess.images: network(images)
+    print("; ".join(f"{name}: {np.median(ms):.1f} ms" for name, ms in time_interleaved(contenders, 40).items()))
+
+
+def print_tensorrt_graph(engine, scratch, val):
+    """The symmetric INT8 graph that a Jetson would get: built by TensorRT-RTX, and scored on the CPU."""
+    try:
+        manifest = aeroedge.build_engine(
+            engine, scratch / "rtx", backend="tensorrt", precision="int8", val=val
+        ).manifest
+    except aeroedge.AeroEdgeError as error:
+        print(f"For TensorRT: {error}")
+    else:
+        print(f"For TensorRT: {manifest.int8_share:.0%} of multiply-adds in INT8; {manifest.gate.measures[0]}")
+
+
+def tuned_peers(peer_python, model, size_hw, calibration, scratch):
+    (images := scratch / "images").mkdir()
+    for position, file in enumerate(aeroedge.open_source(calibration).sample(PEER_CALIBRATION_FRAMES).files):
+        shutil.copy(file, images / f"{position}{file.suffix}")
+    graph = graphs.to_graph(onnx.load(model))
+    body = between_stem_and_head(graph)
+    feeding = graphs.reach(body, graphs.producers).keys() | set(map(id, body))
+    head = [node.name for node in graph.nodes if id(node) not in feeding and not graphs.is_activation(node)]
+    command = [peer_python, HERE / "tune_peer.py", model, *map(str, size_hw), images, scratch, *head]
+    subprocess.run(command, env=ENVIRONMENT, cwd=scratch, check=True, stdout=sys.stderr)
+    return {f"Ultralytics, OpenVINO {name.upper()}": scratch / f"{name}_openvino_model" for name in ("fp32", "int8")}
+
+
+def compare(model, arguments, scratch):
+    dataset, engine = aeroedge.read_dataset(arguments.data), scratch / "engine"
+    frames = []
+    for frame in Images(tuple(sample.path for sample in dataset.samples)).sample(FRAMES):
+        frames.append(scratch / f"{frame.index}.bmp")
+        cv2.imwrite(str(frames[-1]), cv2.resize(frame.planes[0], (1920, 1080)))
+    if str(model) == "starter":
+        aeroedge.export("starter", model := scratch / "starter.onnx")
+    model = model.resolve()
+    build = ["build-engine", model, "-o", engine, "--frame", "1920x1080"]
+    build += ["--calibration", arguments.calibration, "--val", arguments.data]
+    with subprocess.Popen([sys.executable, "-m", "aeroedge", *build]) as process:
+        peak_gb = os.wait4(process.pid, 0)[2].ru_maxrss / 2**20
+    print(f"The build's peak memory was {peak_gb:.1f} GB.", flush=True)
+    contract, peer_python = aeroedge.inspect_engine(engine).contract, Path(arguments.peer_python).absolute()
+    peers = {"Ultralytics, ONNX as exported": model}
+    peers |= tuned_peers(peer_python, model, contract.input.size_hw, arguments.calibration, scratch)
+    commands = {OURS: [sys.executable, HERE / "contender.py", OURS, engine, frames[0]]}
+    commands |= {side: [peer_python, HERE / "contender.py", "ultralytics", x, frames[0]] for side, x in peers.items()}
+    print_table(model.name, measure(commands, frames, dataset, contract.head.class_names))
+    print_rewrites(model, engine, cv2.imread(str(frames[0])))
+    print_tensorrt_graph(engine, scratch, arguments.data)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path, help="ONNX files exported by Ultralytics, or starter")
     parser.add_argument("--data", required=True, help="a labelled dataset of real images")
-    parser.add_argument("--peer-python", required=True, help="a Python that has Ultralytics")
+    parser.add_argument("--calibration", required=True, help="a folder of other real images")
+    parser.add_argument("--peer-python", required=True, help="a Python that has Ultralytics, OpenVINO and NNCF")
     arguments = parser.parse_args()
-    dataset, script = aeroedge.read_dataset(arguments.data), Path(__file__).with_name("contender.py")
-    source = Images(tuple(sample.path for sample in dataset.samples))
-    with tempfile.TemporaryDirectory() as scratch:
-        frames = [Path(scratch, f"{frame.index}.bmp") for frame in source.sample(FRAMES)]
-        for path, frame in zip(frames, source.sample(FRAMES), strict=True):
-            cv2.imwrite(str(path), cv2.resize(frame.planes[0], (1920, 1080)))
-        for model in arguments.models:
-            if str(model) == "starter":
-                aeroedge.export("starter", model := Path(scratch, "starter.onnx"))
-            folder = aeroedge.build_engine(model, Path(scratch, "engine"), backend="onnxruntime", val=arguments.data)
-            engine, head = folder.path, folder.manifest.contract.head
-            commands = {
-                OURS: [sys.executable, script, OURS, engine, frames[0]],
-                PEER: [arguments.peer_python, script, PEER, model, frames[0]],
-            }
-            print_table(model, *measure(commands, frames, dataset, head.class_names))
-            print(f"\nOurs is {folder.manifest.contract.input.size_hw[::-1]}, with sparse cells {head.sparse}.")
-            print_rewrites(model, engine, cv2.imread(str(frames[0])))
+    for model in arguments.models:
+        with tempfile.TemporaryDirectory() as scratch:
+            compare(model, arguments, Path(scratch))
 
 
 if __name__ == "__main__":

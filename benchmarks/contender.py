@@ -13,6 +13,7 @@ from pathlib import Path
 
 side, model_path, first_image = sys.argv[1:]
 answers, sys.stdout = sys.stdout, sys.stderr  # Ultralytics logs to standard output
+sys.modules["openvino_telemetry"] = None  # or OpenVINO reports to Intel
 
 if side == "aeroedge":
     import aeroedge as library
@@ -39,13 +40,12 @@ else:
 
 
 import cv2  # noqa: E402
-import onnxruntime  # noqa: E402
 
 network_ms = []
 
 
 def timed(run):
-    """Both sides' networks are timed alike: around ONNX Runtime's own call."""
+    """Both sides' networks are timed alike: around their runtime's own call."""
 
     def wrapper(*args, **kwargs):
         started = time.perf_counter()
@@ -56,8 +56,15 @@ def timed(run):
     return wrapper
 
 
-for name in ("run", "run_with_iobinding"):
-    setattr(onnxruntime.InferenceSession, name, timed(getattr(onnxruntime.InferenceSession, name)))
+if (library.inspect_engine(model_path).backend if side == "aeroedge" else model_path).endswith(("openvino", "_model")):
+    from openvino import InferRequest
+
+    InferRequest.infer = timed(InferRequest.infer)
+else:
+    from onnxruntime import InferenceSession
+
+    for name in ("run", "run_with_iobinding"):
+        setattr(InferenceSession, name, timed(getattr(InferenceSession, name)))
 
 read = lru_cache(maxsize=32)(cv2.imread)
 path = first_image
@@ -67,7 +74,6 @@ while path:
     found = detect(image, path.startswith("?"))
     total_ms = (time.perf_counter() - started) * 1e3
     answer = {
-        "version": library.__version__,
         "total_ms": total_ms,
         "outside_ms": total_ms - network_ms[-1],
         "peak_mb": int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024,

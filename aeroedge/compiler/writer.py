@@ -15,9 +15,10 @@ from aeroedge.compiler.target import Target
 from aeroedge.compiler.tensorrt_builder import PlanBuilder
 from aeroedge.core.errors import ModelError
 from aeroedge.core.files import sha256_of, to_json
-from aeroedge.core.manifest import MANIFEST, MODEL, PLAN, SOURCE, TABLE, EngineFolder, Manifest, Plan
+from aeroedge.core.manifest import BLOB, MANIFEST, MODEL, PLAN, SOURCE, TABLE, EngineFolder, Manifest, Plan
 from aeroedge.core.version import VERSION
 from aeroedge.runtime import machine
+from aeroedge.runtime.backends import openvino
 from aeroedge.runtime.backends.select import CPU_BACKENDS
 
 
@@ -35,6 +36,10 @@ class FolderWriter:
             raise ModelError("bf16 is too coarse for a head that gives boxes in pixels. Use --precision fp32.")
         (folder := self.scratch / "-".join(map(str, candidate))).mkdir()
         plan = self._write_files(folder, layers)
+        if candidate.backend == "openvino":
+            (folder / BLOB).write_bytes(
+                openvino.compile_blob((folder / MODEL).read_bytes(), layers.precision == "bf16")
+            )
         manifest = self._manifest(folder, candidate, layers, plan)
         (folder / MANIFEST).write_bytes(to_json(manifest))
         return EngineFolder(folder, manifest)
@@ -69,6 +74,7 @@ class FolderWriter:
             platform=machine.platform_name(),
             gpu=self.target.gpu,
             plan=plan,
+            blob_for=openvino.blob_target() if candidate.backend == "openvino" else None,
             versions=versions,
             sha256={path.name: sha256_of(path) for path in sorted(folder.iterdir())},
             convolutions=layers.convolutions,

@@ -12,8 +12,9 @@ from aeroedge.core.files import read_versioned, sha256_of
 
 FORMAT_VERSION = 3
 MANIFEST, SOURCE, MODEL, PLAN, TABLE = "manifest.json", "source.onnx", "model.onnx", "model.engine", "calibration.json"
+BLOB = "model.blob"
 CHECK_FRAMES, CHECK_BOXES = "check-frames.npz", "check-boxes.npz"
-FILE_NAMES = (MANIFEST, SOURCE, MODEL, PLAN, TABLE, CHECK_FRAMES, CHECK_BOXES)
+FILE_NAMES = (MANIFEST, SOURCE, MODEL, PLAN, BLOB, TABLE, CHECK_FRAMES, CHECK_BOXES)
 
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 Backend = Literal["tensorrt", "onnxruntime", "onnxruntime-cuda", "openvino", "torch", "torch-cuda"]
@@ -93,6 +94,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     attempts: tuple[Attempt, ...] = ()
     int8_share: float | None = None  # of the multiply-adds
     calibration_method: str | None = None
+    blob_for: str | None = None  # the OpenVINO and the CPU that can load `model.blob`
     build_s: float = 0.0
 
     @property
@@ -128,7 +130,9 @@ class EngineFolder:
         if self.is_intact(name):
             return self.path / name
         found = "is cut off or has changed since it was built" if (self.path / name).exists() else "is missing"
-        remedy = self.rebuild_hint if name in (MODEL, PLAN) else "Copy the folder again, or build it from the model."
+        remedy = (
+            self.rebuild_hint if name in (MODEL, PLAN, BLOB) else "Copy the folder again, or build it from the model."
+        )
         raise EngineError(f"{self.path / name} {found}. {remedy}")
 
 

@@ -1,6 +1,7 @@
 """OpenVINO, which runs INT8 and bf16 for real on x86 CPUs."""
 
 import importlib.util
+import io
 import sys
 from functools import cache
 from typing import Any
@@ -27,14 +28,41 @@ def has_bf16() -> bool:
     return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
-def cpu_network(model: bytes, bf16: bool) -> HostNetwork:
+def blob_target() -> str:
+    """What a blob made here is good for."""
     core = _core()
-    # Left to itself, it lowers the precision wherever the CPU allows, and no gate would have seen that.
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "bf16" if bf16 and has_bf16() else "f32"}
+    return f"OpenVINO {core.get_versions('CPU')['CPU'].build_number} on {core.get_property('CPU', 'FULL_DEVICE_NAME')}"
+
+
+def compile_blob(model: bytes, bf16: bool) -> bytes:
+    """It loads in a fifth of the time that compiling takes."""
+    _compile(model, bf16).export_model(blob := io.BytesIO())
+    return blob.getvalue()
+
+
+def blob_network(blob: bytes, bf16: bool) -> HostNetwork:
+    return _network(_core().import_model(io.BytesIO(blob), "CPU", _settings(bf16)))
+
+
+def cpu_network(model: bytes, bf16: bool) -> HostNetwork:
+    return _network(_compile(model, bf16))
+
+
+def _settings(bf16: bool) -> dict[str, str]:
+    """Left to itself, it lowers the precision wherever the CPU allows, and no gate would have seen that."""
+    return {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "bf16" if bf16 and has_bf16() else "f32"}
+
+
+def _compile(model: bytes, bf16: bool) -> Any:
+    core = _core()
     try:
-        request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+        return core.compile_model(core.read_model(model), "CPU", _settings(bf16))
     except RuntimeError as error:
         raise ModelError(f"OpenVINO cannot load the model: {first_line(error)}\nUse --backend onnxruntime.") from error
+
+
+def _network(compiled: Any) -> HostNetwork:
+    request = compiled.create_infer_request()
 
     def run(images: np.ndarray) -> list[np.ndarray]:
         outputs = request.infer([images], share_inputs=True)

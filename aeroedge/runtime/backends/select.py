@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, get_args
 
 from aeroedge.core.errors import DeviceError, EngineError, InputError, require
-from aeroedge.core.manifest import MODEL, Backend, EngineFolder
+from aeroedge.core.manifest import BLOB, MODEL, Backend, EngineFolder
 from aeroedge.runtime import machine
 from aeroedge.runtime.backends import openvino
 from aeroedge.runtime.backends.base import DeviceNetwork, HostNetwork
@@ -56,13 +56,15 @@ def open_device(backend: Backend) -> "Device":
 
 
 def folder_network(backend: str, folder: EngineFolder) -> HostNetwork:
-    manifest = folder.manifest
+    manifest, bf16 = folder.manifest, folder.manifest.precision == "bf16"
     if backend == "openvino" and manifest.precision == "int8" and manifest.backend != backend:
         raise EngineError(  # signed inputs overflow AVX2's sums
             f"{folder.path} is INT8 for {manifest.backend}, which OpenVINO would compute wrongly. "
             f"{folder.rebuild_hint} --backend openvino"
         )
-    return host_network(backend, folder.file(MODEL).read_bytes(), bf16=manifest.precision == "bf16")
+    if backend == "openvino" and manifest.blob_for == openvino.blob_target():
+        return openvino.blob_network(folder.file(BLOB).read_bytes(), bf16)
+    return host_network(backend, folder.file(MODEL).read_bytes(), bf16)
 
 
 def host_network(backend: str, model: bytes, bf16: bool = False) -> HostNetwork:

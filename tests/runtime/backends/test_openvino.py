@@ -30,6 +30,16 @@ def test_auto_times_it_and_tries_int8_only_with_labels(onnx_file, frames_folder,
     assert tried(val=val, backend="onnxruntime") == ["FP32"]
 
 
+def test_on_another_cpu_it_compiles_the_graph_and_leaves_the_blob(onnx_file, monkeypatch):
+    folder = build_engine(onnx_file, backend="openvino")
+    expected = Detector(folder.path)(scene())
+    (folder.path / "model.blob").write_bytes(b"cut")
+    with pytest.raises(EngineError, match=r"model\.blob is cut off"):
+        Detector(folder.path)
+    monkeypatch.setattr(openvino, "blob_target", lambda: "another")
+    assert_close(Detector(folder.path)(scene()), expected)
+
+
 def test_signed_int8_is_refused_and_so_is_bf16_elsewhere(onnx_file, frames_folder):
     folder = build_engine(onnx_file, precision="int8", calibration=frames_folder)
     with pytest.raises(EngineError, match="would compute wrongly"):

@@ -1,0 +1,62 @@
+"""Ultralytics tuned by hand, in its own environment: tune_peer.py MODEL.onnx HEIGHT WIDTH IMAGES FOLDER HEAD_NODE...
+
+It writes FOLDER/fp32_openvino_model and FOLDER/int8_openvino_model. A model of Ultralytics' gets its weights back
+from the ONNX file and goes through its exporter. Any other goes through the same tools, with its head left in float.
+"""
+
+import ast
+import json
+import shutil
+import sys
+from pathlib import Path
+
+sys.modules["openvino_telemetry"] = None  # or it reports to Intel
+
+import cv2  # noqa: E402
+import nncf  # noqa: E402
+import numpy as np  # noqa: E402
+import onnx  # noqa: E402
+import openvino  # noqa: E402
+import torch  # noqa: E402
+from ultralytics import YOLO  # noqa: E402
+from ultralytics.data.augment import LetterBox  # noqa: E402
+
+model_path, height, width, images, folder, *head_nodes = sys.argv[1:]
+size_hw, folder, graph = (int(height), int(width)), Path(folder), onnx.load(model_path)
+metadata = {entry.key: entry.value for entry in graph.metadata_props}
+names = ast.literal_eval(metadata["names"])
+
+
+def through_its_exporter(int8):
+    model = YOLO(metadata["description"].split()[1].lower() + ".yaml")
+    model.model.names = names
+    weights = {x.name: torch.tensor(onnx.numpy_helper.to_array(x)) for x in graph.graph.initializer}
+    for name, layer in model.model.named_modules():  # the file's weights have their batch norms folded in
+        if f"{name}.conv.bias" in weights and hasattr(layer, "bn"):
+            layer.bn.reset_parameters()
+            layer.bn.running_var -= layer.bn.eps
+            weights[f"{name}.bn.bias"] = weights.pop(f"{name}.conv.bias")
+    model.model.load_state_dict(weights, strict=False)  # the AP beside its time shows whether all were found
+    (data := folder / "data.yaml").write_text(json.dumps({"train": images, "val": images, "names": [*names.values()]}))
+    nms = ast.literal_eval(metadata["args"])["nms"]
+    return model.export(format="openvino", imgsz=size_hw, nms=nms, **({"quantize": 8, "data": data} if int8 else {}))
+
+
+def through_the_same_tools(int8):
+    def as_input(path):
+        return LetterBox(size_hw)(image=cv2.imread(str(path))).transpose(2, 0, 1)[None, ::-1].astype(np.float32) / 255
+
+    model = openvino.convert_model(model_path)
+    if int8:
+        frames = nncf.Dataset(sorted(Path(images).iterdir()), as_input)
+        head = nncf.IgnoredScope(names=head_nodes, validate=False)
+        model = nncf.quantize(model, frames, preset=nncf.QuantizationPreset.MIXED, ignored_scope=head)
+    openvino.save_model(model, (written := folder / "written") / "model.xml", compress_to_fp16=False)
+    described = {"task": "detect", "stride": 32, "batch": 1, "imgsz": size_hw, "names": names}
+    (written / "metadata.yaml").write_text(json.dumps(described))
+    return written
+
+
+for precision in ("fp32", "int8"):
+    export = through_its_exporter if metadata.get("author") == "Ultralytics" else through_the_same_tools
+    shutil.move(export(precision == "int8"), folder / f"{precision}_openvino_model")
