@@ -17,7 +17,7 @@ STORED = Path(__file__).parent / "stored"
 ENGINE = STORED / "engine-v1"
 
 
-@pytest.mark.parametrize("folder", [ENGINE, STORED / "engine-v2"])
+@pytest.mark.parametrize("folder", [ENGINE, STORED / "engine-v2", STORED / "engine-v3"])
 def test_a_manifest_is_read_whole(folder):
     stored = json.loads((folder / "manifest.json").read_text())
     assert stored.items() <= json.loads(msgspec.json.encode(inspect_engine(folder))).items()
@@ -27,6 +27,13 @@ def test_a_version_2_folder_runs_sparse_and_is_gated_again_on_its_check_frames()
     rebuilt = build_engine(STORED / "engine-v2", "rebuilt", precision="fp16", head="dense")
     assert (rebuilt.manifest.gate.verdict, rebuilt.manifest.gate.frames) == ("pass", "the folder's 5 check frames")
     assert_close(Detector(STORED / "engine-v2")(scene()), Detector(rebuilt.path)(scene()))
+
+
+def test_a_version_3_folder_runs_and_rebuilds_from_its_tuned_table_against_its_stored_boxes():
+    rebuilt = build_engine(STORED / "engine-v3", "rebuilt", precision="int8")
+    assert rebuilt.manifest.calibration_method == "mse, fine-tuned" and "stored boxes" in rebuilt.manifest.gate.frames
+    assert Path("rebuilt/calibration.json").read_bytes() == (STORED / "engine-v3" / "calibration.json").read_bytes()
+    assert_close(Detector(STORED / "engine-v3", backend="onnxruntime")(scene()), Detector("rebuilt")(scene()), 0.7, 0.7)
 
 
 @pytest.mark.parametrize("calibration", [None, STORED / "table-v1.cache"])

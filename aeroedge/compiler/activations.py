@@ -30,6 +30,7 @@ class Activations:
     peaks: dict[str, float]  # of every tensor
     busiest_cells: tuple[int, ...]
     busiest_frames: list[np.ndarray]
+    fired_in_them: int
 
 
 def measure_activations(
@@ -70,6 +71,7 @@ def measure_activations(
         peaks,
         tuple(busiest_cells.tolist()),
         kept,
+        int(sum(fired for fired, *_ in busiest)),
     )
 
 

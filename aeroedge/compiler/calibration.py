@@ -20,6 +20,8 @@ from aeroedge.core.files import refuse_overwriting, whole_file
 from aeroedge.core.progress import Progress, silent
 from aeroedge.video.sources import open_source
 
+_FEWEST_FIRED = 200  # cells, over the busiest frames
+
 
 def calibrate(
     model: str | Path,
@@ -89,6 +91,9 @@ def measure_table(
     meter = ErrorMeter(source, seen.busiest_frames)
     nodes = [node for node in quantizable(meter.graph) if node.inputs[0].name in seen.histograms]
     errors = {name: meter.error(describe(nodes, table)) for name, table in tables.items()}
-    table = tables[min(errors, key=errors.__getitem__)]
-    sensitivity = {} if as_cache else meter.rank(describe(nodes, table), errors[table.method], progress)
+    # Frames with few objects cannot show what clipping or a layer costs: clip least, and leave the layers unranked.
+    is_telling = seen.fired_in_them >= _FEWEST_FIRED
+    table = tables[min(errors, key=lambda name: errors[name] if is_telling else name != "percentile")]
+    ranks = is_telling and not as_cache
+    sensitivity = meter.rank(describe(nodes, table), errors[table.method], progress) if ranks else {}
     return msgspec.structs.replace(table, errors=errors, sensitivity=sensitivity)

@@ -158,8 +158,10 @@ def _run_on_patches(node: _Nodes, branch: _Branch, chosen: Tensor) -> Tensor:
         steps = np.arange(margin, 2 * reach + 1 - margin)
         return node("Add", corner, (steps[:, None] * padded_width + steps).astype(np.int64))
 
-    by_cell = node("Transpose", branch.entry, perm=[0, 2, 3, 1])
-    by_cell = node("Reshape", node("Pad", by_cell, _ints(*(0, reach, reach, 0) * 2)), _ints(-1, channels))
+    # Transposed with three axes, which OpenVINO sees to be free for a map that it keeps channels last.
+    by_cell = node("Transpose", node("Reshape", branch.entry, _ints(1, channels, -1)), perm=[0, 2, 1])
+    by_cell = node("Pad", node("Reshape", by_cell, _ints(height, width, channels)), _ints(*(reach, reach, 0) * 2))
+    by_cell = node("Reshape", by_cell, _ints(-1, channels))
     patches = node("Transpose", node("Gather", by_cell, positions(0)), perm=[0, 3, 1, 2])
     on_map, margin = np.pad(np.ones((height, width), np.float32), reach).ravel(), 0
     for layer in branch.nodes:

@@ -85,6 +85,12 @@ def test_the_method_with_the_least_output_error_is_taken_unless_one_is_named(onn
         calibrate(onnx_file, frames_folder, "max.json", method="max")
 
 
+def test_frames_with_few_objects_decide_nothing(frames_folder):
+    quiet = models.save("quiet.onnx", score_bias=-5)
+    manifest = build_engine(quiet, precision="int8", calibration=frames_folder, head="dense").manifest
+    assert (manifest.calibration_method, manifest.int8_convolutions) == ("percentile", 4)
+
+
 def test_dark_frames_give_an_engine_that_works_by_day(onnx_file, cpu_engine):
     Path("dusk").mkdir()
     for seed in range(12):

@@ -31,7 +31,8 @@ def has_bf16() -> bool:
 def blob_target() -> str:
     """What a blob made here is good for."""
     core = _core()
-    return f"OpenVINO {core.get_versions('CPU')['CPU'].build_number} on {core.get_property('CPU', 'FULL_DEVICE_NAME')}"
+    name, features = (core.get_property("CPU", key) for key in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES"))
+    return f"OpenVINO {core.get_versions('CPU')['CPU'].build_number} on {name} ({', '.join(features)})"
 
 
 def compile_blob(model: bytes, bf16: bool) -> bytes:
