@@ -37,7 +37,8 @@ gpu-check:
 # Run where there is a network: fetches what a stock PyTorch machine lacks, for gpu-check to use from wheels/.
 gpu-wheels:
 	$(PYTHON) -m pip download --no-deps --only-binary=:all: --python-version 3.12 -d wheels \
-	    --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 msgspec onnx-graphsurgeon onnxsim
+	    --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 msgspec onnx-graphsurgeon onnxsim \
+	    nvidia-ml-py psutil
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -15,6 +15,7 @@ from aeroedge.video.draw import annotate
 from aeroedge.video.sources import open_source
 
 if TYPE_CHECKING:
+    from aeroedge.benchmark.telemetry.tegrastats import read_tegrastats
     from aeroedge.compiler.build import build_engine
     from aeroedge.compiler.calibration import calibrate
     from aeroedge.compiler.export import export
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from aeroedge.models.catalog import list_models
     from aeroedge.training.fine_tune import fine_tune
     from aeroedge.training.train import train
+    from aeroedge.workflows.benchmarking import benchmark_engines
     from aeroedge.workflows.demo import demo
     from aeroedge.workflows.evaluate import evaluate
     from aeroedge.workflows.submission import write_submission
@@ -40,6 +42,7 @@ __all__ = [
     "ModelOptions",
     "__version__",
     "annotate",
+    "benchmark_engines",
     "build_engine",
     "calibrate",
     "demo",
@@ -52,6 +55,7 @@ __all__ = [
     "open_source",
     "read_dataset",
     "read_recipe",
+    "read_tegrastats",
     "train",
     "write_submission",
 ]
@@ -62,6 +66,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # These load on first use, so that a program on board never pays for them.
 _LAZY = {
     "ModelOptions": "compiler.options",
+    "benchmark_engines": "workflows.benchmarking",
     "build_engine": "compiler.build",
     "calibrate": "compiler.calibration",
     "demo": "workflows.demo",
@@ -71,6 +76,7 @@ _LAZY = {
     "list_models": "models.catalog",
     "read_dataset": "data.folder",
     "read_recipe": "compiler.recipe",
+    "read_tegrastats": "benchmark.telemetry.tegrastats",
     "train": "training.train",
     "write_submission": "workflows.submission",
 }
@@ -82,4 +88,7 @@ def __getattr__(name: str) -> Any:
     if name in ("train", "fine_tune"):
         for module in ("torch", "safetensors", "matplotlib", "filelock", "cv2"):
             require(module, "train,opencv" if module == "cv2" else "train")
+    if name in ("benchmark_engines", "demo"):
+        for module in ("jinja2", "matplotlib", "psutil"):
+            require(module, "train" if name == "demo" else "benchmark")
     return getattr(importlib.import_module(f"aeroedge.{_LAZY[name]}"), name)

@@ -1,4 +1,4 @@
-"""One side of against_ultralytics.py, in its own process and environment: contender.py SIDE MODEL FIRST_IMAGE.
+"""One side of a comparison, in its own process and environment: contender.py SIDE MODEL FIRST_IMAGE.
 
 It detects in the first image, then in each image whose path arrives on standard input, and answers with a JSON line.
 A path that starts with "?" asks for the unsure detections too, for scoring.
@@ -26,6 +26,18 @@ if side == "aeroedge":
     def columns(found):
         return found.xyxy, found.confidence, found.class_id
 
+elif side == "trtutils":
+    import numpy as np
+    from trtutils.impls.yolo import YOLO
+
+    model = YOLO(model_path)
+
+    def detect(image, unsure):
+        return model.end2end(image, conf_thres=0.001 if unsure else 0.25)
+
+    def columns(found):
+        return [np.array([one[at] for one in found]) for at in range(3)]
+
 else:
     import ultralytics as library
 
@@ -33,7 +45,9 @@ else:
 
     def detect(image, unsure):
         limits = {"conf": 0.001, "max_det": 1000} if unsure else {}
-        return model.predict(image, verbose=False, device="cpu", **limits)[0].boxes
+        return model.predict(image, verbose=False, device=0 if model_path.endswith(".engine") else "cpu", **limits)[
+            0
+        ].boxes.cpu()
 
     def columns(found):
         return found.xyxy, found.conf, found.cls
@@ -56,11 +70,12 @@ def timed(run):
     return wrapper
 
 
-if (library.inspect_engine(model_path).backend if side == "aeroedge" else model_path).endswith(("openvino", "_model")):
+runs_on = library.inspect_engine(model_path).backend if side == "aeroedge" else model_path
+if runs_on.endswith(("openvino", "_model")):
     from openvino import InferRequest
 
     InferRequest.infer = timed(InferRequest.infer)
-else:
+elif runs_on.endswith(("onnxruntime", ".onnx")):
     from onnxruntime import InferenceSession
 
     for name in ("run", "run_with_iobinding"):
@@ -75,7 +90,7 @@ while path:
     total_ms = (time.perf_counter() - started) * 1e3
     answer = {
         "total_ms": total_ms,
-        "outside_ms": total_ms - network_ms[-1],
+        "outside_ms": total_ms - network_ms[-1] if network_ms else None,
         "peak_mb": int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024,
         "boxes": [column.tolist() for column in columns(found)],
     }

@@ -59,11 +59,12 @@ def main():
             if b"pytestmark = pytest.mark.gpu" in path.read_bytes()
         ]
         tests = ["-m", "pytest", "-q", "--tb=short", "--gpu=real", "-m", "not simulated", *files]
-        passed = [run_step("Tests", tests, 330, *setting)]
+        passed = [run_step("Tests", tests, 300, *setting)]
         image = ["--image", arguments.image.resolve()] if arguments.image else []
         for model in ["starter", *([arguments.model.resolve()] if arguments.model else [])]:
             benchmark = ["benchmarks/gpu_pipeline.py", "--model", model, *image]
-            passed.append(run_step(f"Benchmark of {Path(model).stem}", benchmark, 110, *setting))
+            benchmark += ["--report", arguments.report.resolve() / Path(model).stem]
+            passed.append(run_step(f"Benchmark of {Path(model).stem}", benchmark, 130, *setting))
     print(f"The report is {report}")
     sys.exit(not all(passed))
 

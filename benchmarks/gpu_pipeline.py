@@ -52,6 +52,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="starter")
     parser.add_argument("--image", help="by default a generated scene")
+    parser.add_argument("--report", help="a folder for aeroedge benchmark's report on the dense engine")
     parser.add_argument("--calls", type=int, default=300)
     arguments = parser.parse_args()
     image = next(generate_flight(1, SIZE_HW, seed=0)).image
@@ -64,6 +65,9 @@ def main():
         report(
             aeroedge.build_engine(arguments.model, engine, backend=backend, calibration=sample), image, arguments.calls
         )
+        if arguments.report:
+            aeroedge.benchmark_engines(engine, arguments.report, source=sample, seconds=3)
+            print(Path(arguments.report, "report.md").read_text(encoding="utf-8"))
         try:
             report(aeroedge.build_engine(engine, backend=backend, head="sparse"), image, arguments.calls)
         except aeroedge.ModelError as error:

@@ -47,6 +47,13 @@ def test_the_gpu_benchmark_runs(gpu, play_tensorrt, onnx_file, monkeypatch, caps
     assert f"on {gpu.name}, one CUDA graph" in printed and "| Lent NV12 |" in printed
 
 
+def test_the_papers_table_says_what_cannot_run_here(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", "aero-yolo26n", "--size", "64", "--calls", "1"])
+    runpy.run_path(ROOT / "benchmarks" / "papers_table.py")["main"]()
+    row = capsys.readouterr().out.splitlines()[-1]
+    assert (row.count("FPS"), row.count("unavailable: no GPU")) == (2, 2)
+
+
 def test_gpu_check_fails_plainly_without_a_gpu():
     command = [sys.executable, ROOT / "benchmarks" / "gpu_check.py", "--report", "report"]
     run = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -27,8 +27,8 @@ FAULTS = {
     ),
     "a frame pointer frozen by capture": (
         "runtime/cuda/graph.py",
-        "self._post(jobs)\n",
-        'self._post([vars(self).setdefault("first", job[:48]) + job[48:] for job in jobs])\n',
+        "self.post(jobs)\n",
+        'self.post([vars(self).setdefault("first", job[:48]) + job[48:] for job in jobs])\n',
         PIPELINE + "each_new_gpu_frame_is_read_where_it_is_after_its_producer_has_finished",
     ),
     "a wrong pitch": (

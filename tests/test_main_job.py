@@ -39,6 +39,7 @@ def test_the_demo_finds_the_generated_vehicles_and_says_that_they_are_generated(
     matched = sum(count_matched(replace(truth, class_id=ids[truth.class_id]), found, 0.5) for truth, found in pairs)
     assert matched > 0.9 * max(sum(len(one.xyxy) for one in side) for side in zip(*pairs, strict=True))
     assert len(open_source(folder / "detected.mp4")) == FLIGHT_FRAMES
+    assert "Accuracy against latency" in (folder / "report.html").read_text()
     for table in (printed, (folder / "results.md").read_text()):
         assert "on generated scenes" in table
         assert [float(map50) > 90 for map50 in re.findall(r"(?:FP32|INT8)\D+([\d.]+)%", table)] == [True, True]

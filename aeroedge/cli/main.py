@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import aeroedge
-from aeroedge.cli import engines, evaluate, training
+from aeroedge.cli import benchmark, engines, evaluate, training
 from aeroedge.cli.output import err, out
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -21,6 +21,7 @@ for command in (
     engines.build_engine,
     engines.detect,
     evaluate.evaluate,
+    benchmark.benchmark,
     engines.inspect,
 ):
     app.command()(command)

@@ -111,5 +111,5 @@ def demo(
     with progress_bars() as progress:
         result = aeroedge.demo(output, backend=choice(backend), progress=progress)
     print_table(result.table, text_columns=2)
-    out.print(f"{CAVEAT}\nOpen {result.video}. The table is in {result.results}.")
+    out.print(f"{CAVEAT}\nOpen {result.video} and {result.report}. The table is in {result.results}.")
     out.print(f"On your own footage: aeroedge detect {quote(str(output / 'float'))} VIDEO --video out.mp4")

@@ -20,20 +20,21 @@ _SLIDES_PER_S = Fraction(5)  # for images, which have no time of their own
 _BT601 = 6  # FFmpeg's AVColorSpace for the matrix that its conversion from BGR uses
 
 
-@contextmanager
-def jsonl_sink(path: Path, class_names: Sequence[str]) -> Iterator[Callable[[Frame, Detections], None]]:
-    def write(frame: Frame, found: Detections) -> None:
-        columns = found.xyxy.astype(float).round(2), found.confidence.astype(float).round(4), found.class_id
-        detections = [
-            {"xyxy": xyxy, "confidence": confidence, "class_id": class_id, "class_name": class_names[class_id]}
-            for xyxy, confidence, class_id in zip(*(column.tolist() for column in columns), strict=True)
-        ]
-        source = frame.source and frame.source.encode(errors="replace").decode()  # a file's name need not be UTF-8
-        line = {"frame": frame.index, "source": source, "time_s": frame.time_s, "truncated": found.truncated}
-        file.write(msgspec.json.encode(line | {"detections": detections}) + b"\n")
+def json_line(frame: Frame, found: Detections, class_names: Sequence[str]) -> bytes:
+    columns = found.xyxy.astype(float).round(2), found.confidence.astype(float).round(4), found.class_id
+    detections = [
+        {"xyxy": xyxy, "confidence": confidence, "class_id": class_id, "class_name": class_names[class_id]}
+        for xyxy, confidence, class_id in zip(*(column.tolist() for column in columns), strict=True)
+    ]
+    source = frame.source and frame.source.encode(errors="replace").decode()  # a file's name need not be UTF-8
+    line = {"frame": frame.index, "source": source, "time_s": frame.time_s, "truncated": found.truncated}
+    return msgspec.json.encode(line | {"detections": detections}) + b"\n"
 
+
+@contextmanager
+def jsonl_sink(path: Path, class_names: Sequence[str]) -> Iterator[Callable[[Frame, Detections], object]]:
     with whole_file(path) as draft, draft.open("wb") as file:
-        yield write
+        yield lambda frame, found: file.write(json_line(frame, found, class_names))
 
 
 def write_image(path: Path, image: np.ndarray) -> None:

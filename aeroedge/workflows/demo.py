@@ -5,7 +5,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Literal
 
-from aeroedge.benchmark.timing import time_engines
+from aeroedge.benchmark.pages import PAGE
+from aeroedge.benchmark.report import Run
 from aeroedge.compiler.build import build_engine
 from aeroedge.compiler.export import export
 from aeroedge.core.errors import InputError, require
@@ -16,7 +17,7 @@ from aeroedge.data.scenes import generate_flight, write_scenes
 from aeroedge.models.catalog import STARTER
 from aeroedge.video.detect import detect
 from aeroedge.video.sinks import video_sink
-from aeroedge.workflows.evaluate import evaluate
+from aeroedge.workflows.benchmarking import benchmark_engines
 
 FLIGHT_HW, FLIGHT_FRAMES, FLIGHT_SEED = (576, 1024), 60, 0
 CAVEAT = "Measured on generated scenes, which are far easier than real footage."
@@ -29,6 +30,7 @@ class DemoResult:
     video: Path
     results: Path  # the table, as Markdown
     table: list[list[str]]  # with its headings first
+    report: Path
 
 
 def demo(
@@ -62,24 +64,30 @@ def demo(
         for scene in generate_flight(FLIGHT_FRAMES, FLIGHT_HW, FLIGHT_SEED):
             write(scene.image, None)
     detect(engines[0].path, flight, video=video, jsonl=folder / "detected.jsonl", progress=progress)
-    table = _measure(engines, scenes / "val", progress)
+    report = benchmark_engines(
+        [engine.path for engine in engines],
+        folder,
+        data=scenes / "val",
+        calls=_TIMED_CALLS,
+        seconds=1,
+        progress=progress,
+    )
+    table = _table(report.runs[0], engines)
     lines = [f"| {' | '.join(row)} |" for row in (table[0], ["---"] * len(table[0]), *table[1:])]
     with whole_file(folder / _RESULTS) as draft:
         draft.write_text("\n".join([*lines, "", CAVEAT, ""]), encoding="utf-8")
-    return DemoResult(video, folder / _RESULTS, table)
+    return DemoResult(video, folder / _RESULTS, table, folder / PAGE)
 
 
 def _under(title: str, progress: Progress) -> Progress:
     return lambda step, done, total: progress(f"{title}: {step[0].lower()}{step[1:]}", done, total)
 
 
-def _measure(engines: list[EngineFolder], scenes: Path, progress: Progress) -> list[list[str]]:
-    image = next(generate_flight(1, FLIGHT_HW, FLIGHT_SEED)).image
-    latency_ms = time_engines([engine.path for engine in engines], image, _TIMED_CALLS, turn=5)
+def _table(run: Run, engines: list[EngineFolder]) -> list[list[str]]:
     table = [["Engine", "Runs on", "mAP50", "mAP50-95", "ms a frame"]]
-    for engine, median_ms in zip(engines, latency_ms, strict=True):
-        manifest, precision = engine.manifest, engine.manifest.precision.upper()
-        scores = evaluate(engine.path, scenes, progress=_under(precision, progress))
+    for engine, result in zip(engines, run.results, strict=True):
+        assert result.latency
+        manifest, scores = engine.manifest, (f"{result.map50:.1%}", f"{result.map50_95:.1%}")
         where = f"{manifest.backend}, {manifest.gpu.name if manifest.gpu else 'CPU'}"
-        table.append([precision, where, f"{scores.map50:.1%}", f"{scores.map50_95:.1%}", f"{median_ms:.1f}"])
+        table.append([manifest.precision.upper(), where, *scores, f"{result.latency.p50_ms:.1f}"])
     return table

@@ -9,16 +9,17 @@ import ctypes
 import itertools
 import struct
 import threading
+import time
 from collections import Counter, deque
 from ctypes import c_char_p, c_int, c_uint
 from dataclasses import dataclass, field
 
 from tests.support.native import host_kernels
 
-INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, NOT_FOUND = 1, 201, 400, 500
+INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, NOT_FOUND, NOT_READY = 1, 201, 400, 500, 600
 CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 900, 901
 PRIMARY_CONTEXT = 0x1000
-_THREAD_LOCAL_CAPTURE, _NON_BLOCKING = 1, 1
+_THREAD_LOCAL_CAPTURE, _NON_BLOCKING, _DISABLE_TIMING = 1, 1, 2
 
 _libc = ctypes.CDLL(None)
 _handles = itertools.count(0x2000, 16)
@@ -68,6 +69,7 @@ class SimulatedGpu:
         self.copied_bytes = []  # the size of each copy that has run
         self.frame_addresses = []  # where each preprocess launch read its first channel
         self.allocations, self.streams, self.events, self.graphs, self.modules, self.functions = {}, {}, {}, {}, {}, {}
+        self.timed_events, self.event_times_s = set(), {}
         self._default_streams = {}
         self._thread = threading.local()
 
@@ -132,6 +134,9 @@ class SimulatedGpu:
 
     def cuDeviceGetName(self, out, length: c_int, device: c_int):
         ctypes.memmove(out, self.name.encode() + b"\0", len(self.name) + 1)
+
+    def cuDeviceGetPCIBusId(self, out, length: c_int, device: c_int):
+        ctypes.memmove(out, b"ffff:ff:00.0\0", 13)
 
     def cuDeviceGetAttribute(self, out, attribute: c_int, device: c_int):
         _put(out, {18: self.integrated, 75: self.capability[0], 76: self.capability[1]}[attribute], c_int)
@@ -241,6 +246,8 @@ class SimulatedGpu:
     def cuEventCreate(self, out, flags: c_uint):
         _put(out, handle := next(_handles))
         self.events[handle] = Stream(self.context), 0
+        if not flags & _DISABLE_TIMING:
+            self.timed_events.add(handle)
 
     def cuEventDestroy(self, handle):
         del self.events[handle]
@@ -249,7 +256,16 @@ class SimulatedGpu:
         stream = self.stream(stream)
         if self.events[handle][0].context != stream.context:
             raise CudaError(INVALID_HANDLE)
+        self.event_times_s.pop(handle, None)
+        if handle in self.timed_events:
+            stream.queue.append(lambda: self.event_times_s.update({handle: time.perf_counter()}))
+            stream.queued += 1
         self.events[handle] = stream, stream.queued
+
+    def cuEventElapsedTime(self, out, start, end):
+        if not {start, end} <= self.event_times_s.keys():
+            raise CudaError(NOT_READY)
+        _put(out, (self.event_times_s[end] - self.event_times_s[start]) * 1e3, ctypes.c_float)
 
     def cuStreamWaitEvent(self, stream, handle, flags: c_uint):
         producer, position = self.events[handle]

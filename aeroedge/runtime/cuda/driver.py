@@ -75,3 +75,6 @@ class Device:
         shared = int(call(cu.cuCtxGetCurrent)) if share_current_context else 0
         on_this_gpu = shared and int(call(cu.cuCtxGetDevice)) == int(handle)
         self.context = shared if on_this_gpu else _primary_context(self.ordinal)
+
+    def pci_bus_id(self) -> str:
+        return call(cu.cuDeviceGetPCIBusId, 32, call(cu.cuDeviceGet, self.ordinal)).split(b"\0")[0].decode()

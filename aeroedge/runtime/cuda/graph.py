@@ -44,7 +44,7 @@ class FrameGraph:
         mailboxes = [PinnedMemory(context, size_bytes) for _ in range(contract.batch)]
         self._stream, self._mailboxes = stream, list(map(np.asarray, mailboxes))
         self._blank_job = pack_blank_job(contract.input)
-        self._post([])
+        self.post([])
         tensors = tensor_memory(owner, contract)
         before, after = [], []
         for place, mailbox in enumerate(mailboxes):
@@ -52,14 +52,15 @@ class FrameGraph:
             steps = _steps(owner, mailbox, stream, program, own, contract, options)
             before += steps[0]
             after += steps[1]
-        self._replay = Replay(owner, stream, [*before, network.bind(tensors, stream), *after], network.capturable)
+        self.stages = {"preprocess": before, "network": [network.bind(tensors, stream)], "decode": after}
+        self._replay = Replay(owner, stream, list(chain(*self.stages.values())), network.capturable)
         self.is_captured = self._replay.is_captured
 
     def launch(self, jobs: list[bytes]) -> None:
-        self._post(jobs)
+        self.post(jobs)
         self._replay.launch()
 
-    def _post(self, jobs: list[bytes]) -> None:
+    def post(self, jobs: list[bytes]) -> None:
         """Places left over in the batch get a blank job: their last frames may be gone."""
         self._frame_count = len(jobs)
         for mailbox, job in zip(self._mailboxes, chain(jobs, repeat(self._blank_job)), strict=False):

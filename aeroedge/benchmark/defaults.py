@@ -1,0 +1,3 @@
+"""Defaults that the command line shows. They live apart, so that showing them loads no optional library."""
+
+DEFAULT_CALLS, DEFAULT_SECONDS, DEFAULT_CAMERA_FPS = 200, 5.0, 30.0

@@ -1,0 +1,98 @@
+"""Where a frame's time goes on a GPU: the pipeline's own steps, replayed a stage at a time between CUDA events."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from types import SimpleNamespace
+
+from cuda.bindings import driver as cu
+
+from aeroedge.benchmark.stages import BARE
+from aeroedge.core.frame import Frame
+from aeroedge.core.letterbox import fit
+from aeroedge.core.manifest import EngineFolder
+from aeroedge.runtime.backends.select import device_network, open_device
+from aeroedge.runtime.cuda.driver import call, current, new_stream
+from aeroedge.runtime.cuda.graph import FrameGraph
+from aeroedge.runtime.cuda.intake import Intake
+from aeroedge.runtime.cuda.job import pack_job
+from aeroedge.runtime.cuda.memory import device_memory
+from aeroedge.runtime.cuda.program import Program
+from aeroedge.runtime.cuda.replay import Replay
+from aeroedge.runtime.decode import DecodeOptions
+from aeroedge.runtime.detector import Detector
+
+
+class GpuStages:
+    """The GPU's context stays current on this thread until `owner` closes."""
+
+    def __init__(
+        self,
+        owner: ExitStack,
+        folder: EngineFolder,
+        detector: Detector,
+        frames: Sequence[Frame],
+        options: DecodeOptions,
+    ) -> None:
+        device, contract = open_device(detector.backend), folder.manifest.contract
+        owner.enter_context(current(device.context))
+        program, buffers = Program(owner, device), owner.enter_context(ExitStack())
+        network = owner.enter_context(closing(device_network(detector.backend, folder, device)()))
+        self._frames, self._spec, self._stream = frames, contract.input, new_stream(buffers)
+        self._graph = FrameGraph(buffers, device.context, self._stream, program, network, contract, options)
+        self._intake = Intake(buffers, device, self._stream)
+        self._replays = {
+            name: Replay(buffers, self._stream, steps, network.capturable or name != "network")
+            for name, steps in self._graph.stages.items()
+        }
+        self._events = [call(cu.cuEventCreate, 0) for _ in range(len(self._replays) + 2)]
+        for event in self._events:
+            buffers.callback(call, cu.cuEventDestroy, event)
+        owner.callback(call, cu.cuStreamSynchronize, self._stream)
+
+        first = frames[0]
+        lent = detector.lend_frame(first.planes[0].shape[:2], first.pixel_format)
+        for target, plane in zip(lent.planes, first.planes, strict=True):
+            target[:] = plane
+        lent = replace(first, planes=lent.planes)
+        self.beside: dict[str, Callable[[int], object]] = {BARE: self._run_bare}
+        if device.gpu.integrated:
+            self.beside["Lent frame, read in place"] = lambda _: detector(lent)
+            self.beside["Lent frame, after one device copy"] = self._copying(buffers, detector, lent)
+        else:
+            self.beside["Lent frame, uploaded"] = lambda _: detector(lent)
+
+    def time_ms(self, number: int) -> dict[str, float]:
+        """The upload includes the host's copy into pinned memory: the stream idles through it."""
+        frame, marks = self._frames[number % len(self._frames)], iter(self._events)
+        call(cu.cuEventRecord, next(marks), self._stream)
+        call(cu.cuStreamSynchronize, self._stream)
+        views = self._intake.from_host(frame.planes, fit(frame.planes[0].shape[:2], self._spec.size_hw).content_hw[0])
+        self._graph.post([pack_job(self._spec, frame, views)])
+        for replay in self._replays.values():
+            call(cu.cuEventRecord, next(marks), self._stream)
+            replay.launch()
+        call(cu.cuEventRecord, next(marks), self._stream)
+        call(cu.cuStreamSynchronize, self._stream)
+        times_ms = (call(cu.cuEventElapsedTime, *pair) for pair in itertools.pairwise(self._events))
+        return dict(zip(("upload", *self._replays), times_ms, strict=True))
+
+    def _run_bare(self, _: int) -> None:
+        self._replays["network"].launch()
+        call(cu.cuStreamSynchronize, self._stream)
+
+    def _copying(self, owner: ExitStack, detector: Detector, lent: Frame) -> Callable[[int], object]:
+        addresses = [device_memory(owner, plane.nbytes) for plane in lent.planes]
+        described = [
+            {"shape": plane.shape, "typestr": "|u1", "data": (at, False), "stream": self._stream, "version": 3}
+            for plane, at in zip(lent.planes, addresses, strict=True)
+        ]
+        copy = replace(lent, planes=tuple(SimpleNamespace(__cuda_array_interface__=one) for one in described))
+
+        def run(_: int) -> object:
+            for plane, address in zip(lent.planes, addresses, strict=True):
+                call(cu.cuMemcpyHtoDAsync, address, plane.ctypes.data, plane.nbytes, self._stream)
+            return detector(copy)
+
+        return run

@@ -1,0 +1,1 @@
+"""Power, heat, clocks and memory. Nothing here needs root or changes a setting."""

@@ -1,0 +1,132 @@
+"""`aeroedge benchmark`: from engines, or earlier reports, to a report."""
+
+import shlex
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from aeroedge.benchmark.defaults import DEFAULT_CALLS, DEFAULT_CAMERA_FPS, DEFAULT_SECONDS
+from aeroedge.benchmark.harness import Harness, blank_result
+from aeroedge.benchmark.pages import FILE_NAMES, JSON, write_report
+from aeroedge.benchmark.report import Report, Run, read_report
+from aeroedge.benchmark.telemetry.host import open_host
+from aeroedge.benchmark.verdicts import over_budget
+from aeroedge.core.errors import InputError
+from aeroedge.core.files import whole_file
+from aeroedge.core.frame import Frame, as_frame
+from aeroedge.core.manifest import MANIFEST, EngineFolder
+from aeroedge.core.progress import Progress, silent
+from aeroedge.data.folder import read_dataset
+from aeroedge.data.scenes import generate_flight
+from aeroedge.evaluation.classes import Groups
+from aeroedge.runtime.backends.select import CPU_BACKENDS
+from aeroedge.video.sources import Images, open_source
+from aeroedge.workflows.evaluate import evaluate
+
+_FRAMES, _GENERATED_HW = 20, (1080, 1920)
+_MOST_CALLS, _LONGEST_S, _FASTEST_CAMERA_FPS = 1_000_000, 7 * 86400, 1000
+
+
+def benchmark_engines(
+    engines: str | Path | Sequence[str | Path],
+    output: str | Path = "aeroedge-benchmark",
+    *,
+    source: str | Path | None = None,
+    data: str | Path | None = None,
+    class_map: Groups | None = None,
+    camera_fps: float = DEFAULT_CAMERA_FPS,
+    calls: int = DEFAULT_CALLS,
+    seconds: float = DEFAULT_SECONDS,
+    duration: float | None = None,
+    tegrastats: str | Path | None = None,
+    min_fps: float | None = None,
+    max_p99_ms: float | None = None,
+    max_watts: float | None = None,
+    progress: Progress = silent,
+) -> Report:
+    """Measure engine folders side by side, and write report.html, report.md and report.json into `output`.
+
+    Earlier reports among `engines` are merged in. After Ctrl-C, what was measured is written before it is raised.
+    """
+    paths = [Path(one) for one in ([engines] if isinstance(engines, str | Path) else engines)]
+    for name, value, most in [
+        ("The number of engines", len(paths), 64),
+        ("--calls", calls, _MOST_CALLS),
+        ("--camera-fps", camera_fps, _FASTEST_CAMERA_FPS),
+        ("--seconds", seconds, 3600),
+        ("--duration", duration, _LONGEST_S),
+        *(
+            (name, x, 1e6)
+            for name, x in (("--min-fps", min_fps), ("--max-p99-ms", max_p99_ms), ("--max-watts", max_watts))
+        ),
+    ]:
+        if value is not None and not 0 < value <= most:
+            raise InputError(f"{name} is {value}. It must be above 0, and at most {most:,.0f}.")
+    if Path(output).is_file():
+        raise InputError(f"{output} is a file, and a folder is needed for the report's three files.")
+    runs = [
+        run for path in paths if _is_report(path) for run in read_report(path / JSON if path.is_dir() else path).runs
+    ]
+    folders = [EngineFolder.open(path) for path in paths if not _is_report(path)]
+    run = None
+    with ExitStack() as owner:
+        drafts = {name: owner.enter_context(whole_file(Path(output, name))) for name in FILE_NAMES}
+        if folders:
+            frames, described = _frames(source, data)
+            on_gpu = next((x.manifest.backend for x in folders if x.manifest.backend not in CPU_BACKENDS), None)
+            machine, sensor = open_host(owner, on_gpu, Path(tegrastats) if tegrastats else None)
+            given = {"source": source, "data": data, "camera-fps": camera_fps, "calls": calls, "seconds": seconds}
+            run = Run(
+                machine=machine,
+                date=time.strftime("%Y-%m-%d"),
+                command=_command(paths, given | {"duration": duration, "tegrastats": tegrastats}, class_map),
+                frames=described,
+                camera_fps=camera_fps,
+                results=list(map(blank_result, folders)),
+            )
+            runs.append(run)
+            try:
+                for folder, result in zip(folders, run.results, strict=True) if data else ():
+                    scores = evaluate(folder.path, data or "", class_map=class_map, progress=progress)
+                    result.map50, result.map50_95 = scores.map50, scores.map50_95
+                Harness(run, folders, frames, sensor, progress).measure(calls, seconds, duration)
+            except KeyboardInterrupt:
+                run.interrupted = True
+                if not any(one.latency or one.map50 is not None for one in run.results):
+                    raise  # with nothing measured, an earlier report is worth more
+        report = Report(runs=runs, over_budget=over_budget(Report(runs=runs), min_fps, max_p99_ms, max_watts))
+        write_report(drafts, report)
+    if run and run.interrupted:
+        raise KeyboardInterrupt
+    return report
+
+
+def _is_report(path: Path) -> bool:
+    return path.suffix.lower() == ".json" or ((path / JSON).is_file() and not (path / MANIFEST).exists())
+
+
+def _frames(source: str | Path | None, data: str | Path | None) -> tuple[list[Frame], str]:
+    """They are held in memory, so that reading files is no part of any time."""
+    if source or data:
+        footage = open_source(source) if source else Images(tuple(one.path for one in read_dataset(data or "").samples))
+        frames = [
+            replace(x, planes=tuple(plane.copy() for plane in x.planes), source=None) for x in footage.sample(_FRAMES)
+        ]
+        origin = f"from {_text(Path(source or data or '').resolve().name)}"
+    else:
+        frames = [as_frame(scene.image) for scene in generate_flight(_FRAMES, _GENERATED_HW, seed=0)]
+        origin = "of a generated flight; for real ones, pass --source"
+    sizes = sorted({f"{one.planes[0].shape[1]}x{one.planes[0].shape[0]} {one.pixel_format.upper()}" for one in frames})
+    return frames, f"{len(frames)} ({', '.join(sizes)}) {origin}"
+
+
+def _command(paths: list[Path], options: dict[str, object], class_map: Groups | None) -> str:
+    options["map"] = ",".join(map("+".join, class_map)) if class_map else None
+    flags = [word for name, value in options.items() if value is not None for word in (f"--{name}", value)]
+    return _text(shlex.join(map(str, ["aeroedge", "benchmark", *paths, *flags])))
+
+
+def _text(name: str) -> str:
+    return name.encode(errors="replace").decode()  # a file's name need not be UTF-8
