@@ -20,7 +20,8 @@ from aeroedge.core.files import refuse_overwriting, whole_file
 from aeroedge.core.progress import Progress, silent
 from aeroedge.video.sources import open_source
 
-_FEWEST_FIRED = 200  # cells, over the busiest frames
+_FEWEST_OBJECTS = 50  # over the busiest frames
+_CELLS_OF_AN_OBJECT = 4.5  # that a head which needs NMS fires
 
 
 def calibrate(
@@ -92,7 +93,7 @@ def measure_table(
     nodes = [node for node in quantizable(meter.graph) if node.inputs[0].name in seen.histograms]
     errors = {name: meter.error(describe(nodes, table)) for name, table in tables.items()}
     # Frames with few objects cannot show what clipping or a layer costs: clip least, and leave the layers unranked.
-    is_telling = seen.fired_in_them >= _FEWEST_FIRED
+    is_telling = seen.fired_in_them >= _FEWEST_OBJECTS * (_CELLS_OF_AN_OBJECT if source.contract.head.needs_nms else 1)
     table = tables[min(errors, key=lambda name: errors[name] if is_telling else name != "percentile")]
     ranks = is_telling and not as_cache
     sensitivity = meter.rank(describe(nodes, table), errors[table.method], progress) if ranks else {}
