@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from aeroedge import Detector, build_engine, inspect_engine
+from aeroedge import Detector, benchmark_engines, build_engine, inspect_engine
 from aeroedge.models.catalog import Architecture
 from aeroedge.models.checkpoint import Checkpoint, write_tensors
 from aeroedge.training.run_folder import load_state
@@ -40,6 +40,11 @@ def test_a_version_3_folder_runs_and_rebuilds_from_its_tuned_table_against_its_s
 def test_a_version_1_folder_runs_and_rebuilds_from_its_tables(calibration):
     rebuilt = build_engine(ENGINE, "rebuilt", precision="int8", calibration=calibration)
     assert_close(Detector(rebuilt.path)(scene()), Detector(ENGINE)(scene()), share=0.7, iou=0.7)
+
+
+def test_a_version_1_benchmark_report_is_read_whole():
+    benchmark_engines(STORED / "benchmark-v1.json", "out")
+    assert json.loads(Path("out/report.json").read_text()) == json.loads((STORED / "benchmark-v1.json").read_text())
 
 
 def test_version_1_checkpoints_and_run_states_are_read_whole():

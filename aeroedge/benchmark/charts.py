@@ -20,7 +20,7 @@ def draw_charts(report: Report) -> dict[str, bytes]:
     """By title."""
     painters: dict[str, Callable[[Axes, Report], None]] = {
         "Accuracy against latency": _accuracy,
-        "Latency: the share of frames done by then": _distribution,
+        "Latency distribution": _distribution,
         "Where a frame's time goes": _stages,
         "Power over the run": partial(_over_time, "W", lambda one: one.watts),
         "Hottest sensor over the run": partial(
@@ -31,7 +31,7 @@ def draw_charts(report: Report) -> dict[str, bytes]:
     charts = {}
     with matplotlib.rc_context(_STYLE):
         for title, paint in painters.items():
-            figure = Figure(figsize=(5.2, 3.4), layout="constrained")
+            figure = Figure(figsize=(5.6, 3.4), layout="constrained")
             paint(axes := figure.subplots(), report)
             if axes.has_data():
                 figure.legend(loc="outside lower center", ncols=4 if paint is _stages else 1, fontsize=9)
@@ -62,7 +62,7 @@ def _distribution(axes: Axes, report: Report) -> None:
             )
     for camera_fps in {run.camera_fps for run in report.runs} if axes.has_data() else ():
         axes.axvline(1e3 / camera_fps, color="grey", linestyle=":", label=f"A frame at {camera_fps:g} FPS")
-    axes.set(xlabel="Frame to boxes, ms", ylabel="% of frames", xlim=(0, None))
+    axes.set(xlabel="Frame to boxes, ms", ylabel="% of frames done", xlim=(0, None))
 
 
 def _stages(axes: Axes, report: Report) -> None:
