@@ -16,6 +16,7 @@ from aeroedge.benchmark.startup import measure_startup
 from aeroedge.benchmark.telemetry.host import Sensor
 from aeroedge.benchmark.telemetry.sampler import Sampler
 from aeroedge.benchmark.timing import time_interleaved
+from aeroedge.core.files import as_utf8
 from aeroedge.core.frame import Frame
 from aeroedge.core.manifest import BLOB, MODEL, PLAN, EngineFolder
 from aeroedge.core.progress import Progress
@@ -35,7 +36,7 @@ def blank_result(folder: EngineFolder) -> Result:
     contract, loaded = manifest.contract, next(name for name in (PLAN, BLOB, MODEL) if name in manifest.sha256)
     traits = [manifest.backend, manifest.precision.upper(), *["sparse"] * bool(contract.head.sparse)]
     return Result(
-        name=folder.path.resolve().name.encode(errors="replace").decode(),  # a file's name need not be UTF-8
+        name=as_utf8(folder.path.resolve().name),
         ran_with=", ".join(traits + [f"batch {contract.batch}"] * (contract.batch > 1)),
         size_hw=contract.input.size_hw,
         engine_mb=round(folder.file(loaded).stat().st_size / 1e6, 2),

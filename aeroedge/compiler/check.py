@@ -129,9 +129,7 @@ def _finished_network(folder: EngineFolder) -> Iterator[tuple[HostNetwork, str]]
 
         with bare_network(folder) as network:
             yield network, f"the engine, on {manifest.gpu.name}"
-    elif manifest.backend in ("torch", "openvino") or (
-        manifest.backend in CPU_BACKENDS and manifest.precision != "fp16"
-    ):
+    elif manifest.backend in CPU_BACKENDS and (manifest.backend, manifest.precision) != ("onnxruntime", "fp16"):
         yield folder_network(manifest.backend, folder), "the engine, on the CPU"
     else:
         rounded = with_explicit_rounding(onnx.load(folder.file(MODEL)))

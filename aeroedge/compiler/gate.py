@@ -1,6 +1,5 @@
 """The accuracy gate: an engine's detections against the float model's, at the same input size, on the same frames."""
 
-import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -20,7 +19,7 @@ from aeroedge.evaluation.scores import FOR_SCORING, Ranking
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.backends.onnxruntime import cpu_network
 from aeroedge.runtime.cpu import CpuPipeline
-from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
+from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, in_batches
 
 # The least share of the float model's figure. docs/engines.md says how the limit on agreement was set.
 LABELLED_LIMITS = {"mAP50-95": 0.99, "small-object mAP50-95": 0.97, f"recall at {DEFAULT_CONFIDENCE}": 0.95}
@@ -79,8 +78,8 @@ class Judge:
         return round(float(ratios_of(np.arange(len(before)))[0]), 4)
 
     def _detect(self, network: HostNetwork, contract: Contract, step: str) -> list[Detections]:
-        pipeline, frames, found = CpuPipeline(network, contract, FOR_SCORING), map(as_frame, self._trial), []
-        while batch := list(itertools.islice(frames, contract.batch)):
+        pipeline, found = CpuPipeline(network, contract, FOR_SCORING), []
+        for batch in in_batches(map(as_frame, self._trial), contract.batch):
             found += pipeline.submit(*batch)()
             self._progress(step, len(found), len(self._trial))
         return found

@@ -1,6 +1,6 @@
 """Making each candidate's graph: the rewrites, and every layer's precision."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import onnx
@@ -48,12 +48,11 @@ class Planner:
     busiest_cells: tuple[int, ...]
     batch: int
     labelled: bool  # whether the gate will have labels
+    _rewrites: dict[tuple[str, ...], tuple[onnx.ModelProto, Contract]] = field(default_factory=dict)
 
     def plan(self, candidate: Candidate) -> PrecisionPlan:
         out_of_range = self._out_of_range if candidate.precision in _WITH_FP16 else ()
-        model, contract = self._rewritten(out_of_range), self.source.contract
-        if self.batch > 1:
-            model, contract = to_batch(model, contract, self.batch)
+        model, contract = self._rewritten(out_of_range)
         graph = graphs.to_graph(model)
         keep_fp32 = {*out_of_range, *(node.name for node in graphs.tail(graph))}
         layers = self.int8_layers(graph, candidate.bold) if candidate.precision == "int8" else {}
@@ -81,15 +80,13 @@ class Planner:
             return layers
         raise ModelError("The model has no convolution that is safe to quantize. Use --precision fp16.")
 
-    def _rewritten(self, unchanged: tuple[str, ...]) -> onnx.ModelProto:
-        return without_splits(self.source.model, unchanged) if unchanged else self._without_splits
-
-    @cached_property
-    def _without_splits(self) -> onnx.ModelProto:
-        model = without_splits(self.source.model)
-        if len(model.graph.node) != len(self.source.model.graph.node):
-            check_exact(self.source.model, model, self.source.contract.input, "Removing splits")
-        return model
+    def _rewritten(self, unchanged: tuple[str, ...]) -> tuple[onnx.ModelProto, Contract]:
+        if unchanged not in self._rewrites:
+            model, contract = without_splits(self.source.model, unchanged), self.source.contract
+            if len(model.graph.node) != len(self.source.model.graph.node):
+                check_exact(self.source.model, model, contract.input, "Removing splits")
+            self._rewrites[unchanged] = to_batch(model, contract, self.batch) if self.batch > 1 else (model, contract)
+        return self._rewrites[unchanged]
 
     @cached_property
     def _kept_cells(self) -> tuple[int, ...]:

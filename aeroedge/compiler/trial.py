@@ -51,8 +51,9 @@ class Trial:
         else:
             images = shrunk(map(as_frame, self.sample(_STORED_FRAMES)), source.contract.input)
             np.savez(folder / CHECK_FRAMES, *(require("cv2", "opencv").imencode(".jpg", x)[1] for x in images))
-        detect = host_detector(cpu_network(source.model.SerializeToString()), source.contract, FOR_SCORING)
-        found = self.expected or map(detect, _read_frames(folder / CHECK_FRAMES))
+        if not (found := self.expected):
+            detect = host_detector(cpu_network(source.model.SerializeToString()), source.contract, FOR_SCORING)
+            found = list(map(detect, _read_frames(folder / CHECK_FRAMES)))
         np.savez(folder / CHECK_BOXES, *(np.c_[x.xyxy, x.confidence, x.class_id].astype(np.float32) for x in found))
 
     @staticmethod

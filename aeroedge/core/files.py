@@ -88,6 +88,11 @@ def sha256_of(path: Path) -> str:
     return digest.hexdigest()
 
 
+def as_utf8(text: str) -> str:
+    """For text that holds a file's name, which need not be UTF-8."""
+    return text.encode(errors="replace").decode()
+
+
 def to_json(value: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"
 

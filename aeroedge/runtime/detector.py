@@ -57,7 +57,7 @@ class Detector:
         """
         pending: deque[tuple[list[Image], Callable[[], list[Detections]]]] = deque()
         depth = self._open().frames_in_flight
-        batches = _in_batches(images, self.manifest.contract.batch)
+        batches = in_batches(images, self.manifest.contract.batch)
         failure = None
         while True:
             try:
@@ -109,7 +109,7 @@ class Detector:
         return pipeline
 
 
-def _in_batches(images: Iterable[Image], size: int) -> Iterator[list[Image]]:
+def in_batches(images: Iterable[Image], size: int) -> Iterator[list[Image]]:
     """If the source fails, what it gave before still comes first."""
     batch: list[Image] = []
     try:

@@ -10,7 +10,7 @@ import numpy as np
 
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import InputError, require
-from aeroedge.core.files import whole_file
+from aeroedge.core.files import as_utf8, whole_file
 from aeroedge.core.frame import Frame
 from aeroedge.core.letterbox import fit
 
@@ -26,7 +26,7 @@ def json_line(frame: Frame, found: Detections, class_names: Sequence[str]) -> by
         {"xyxy": xyxy, "confidence": confidence, "class_id": class_id, "class_name": class_names[class_id]}
         for xyxy, confidence, class_id in zip(*(column.tolist() for column in columns), strict=True)
     ]
-    source = frame.source and frame.source.encode(errors="replace").decode()  # a file's name need not be UTF-8
+    source = frame.source and as_utf8(frame.source)
     line = {"frame": frame.index, "source": source, "time_s": frame.time_s, "truncated": found.truncated}
     return msgspec.json.encode(line | {"detections": detections}) + b"\n"
 

@@ -14,7 +14,7 @@ from aeroedge.benchmark.report import Report, Run, read_report
 from aeroedge.benchmark.telemetry.host import open_host
 from aeroedge.benchmark.verdicts import over_budget
 from aeroedge.core.errors import InputError
-from aeroedge.core.files import whole_file
+from aeroedge.core.files import as_utf8, whole_file
 from aeroedge.core.frame import Frame, as_frame
 from aeroedge.core.manifest import MANIFEST, EngineFolder
 from aeroedge.core.progress import Progress, silent
@@ -114,7 +114,7 @@ def _frames(source: str | Path | None, data: str | Path | None) -> tuple[list[Fr
         frames = [
             replace(x, planes=tuple(plane.copy() for plane in x.planes), source=None) for x in footage.sample(_FRAMES)
         ]
-        origin = f"from {_text(Path(source or data or '').resolve().name)}"
+        origin = f"from {as_utf8(Path(source or data or '').resolve().name)}"
     else:
         frames = [as_frame(scene.image) for scene in generate_flight(_FRAMES, _GENERATED_HW, seed=0)]
         origin = "of a generated flight; for real ones, pass --source"
@@ -125,8 +125,4 @@ def _frames(source: str | Path | None, data: str | Path | None) -> tuple[list[Fr
 def _command(paths: list[Path], options: dict[str, object], class_map: Groups | None) -> str:
     options["map"] = ",".join(map("+".join, class_map)) if class_map else None
     flags = [word for name, value in options.items() if value is not None for word in (f"--{name}", value)]
-    return _text(shlex.join(map(str, ["aeroedge", "benchmark", *paths, *flags])))
-
-
-def _text(name: str) -> str:
-    return name.encode(errors="replace").decode()  # a file's name need not be UTF-8
+    return as_utf8(shlex.join(map(str, ["aeroedge", "benchmark", *paths, *flags])))
