@@ -6,7 +6,7 @@ REPORT ?= out/gpu-check
 TENSORRT := 10.3:tensorrt-cu12-bindings==10.3.0 10.16:tensorrt-cu12-bindings==10.16.1.11 \
             11:tensorrt-cu13-bindings==11.4.0.106
 
-.PHONY: demo test lint compare compare-training gpu-check gpu-wheels
+.PHONY: demo test lint compare compare-tiles compare-tracks compare-training gpu-check gpu-wheels
 
 demo: .venv/.installed
 	$(BIN)/aeroedge demo -o out/demo
@@ -25,6 +25,14 @@ lint: .venv/.installed
 compare: .venv/.installed .venv-peer/.installed
 	$(BIN)/python benchmarks/against_ultralytics.py --peer-python .venv-peer/bin/python --data $(DATA) \
 	    --calibration $(CALIBRATION) $(MODELS)
+
+# make compare-tiles MODEL=a.onnx DATA=folder CALIBRATION=folder
+compare-tiles: .venv/.installed .venv-peer/.installed
+	$(BIN)/python benchmarks/against_sahi.py --peer-python .venv-peer/bin/python --data $(DATA) \
+	    --calibration $(CALIBRATION) $(MODEL)
+
+compare-tracks: .venv/.installed .venv-peer/.installed
+	$(BIN)/python benchmarks/against_trackers.py --peer-python .venv-peer/bin/python
 
 # make compare-training DATA=folder
 compare-training: .venv/.installed .venv-peer/.installed
@@ -55,5 +63,6 @@ gpu-wheels:
 # Ultralytics is AGPL and no dependency of ours, so it lives apart.
 .venv-peer/.installed: Makefile
 	$(PYTHON) -m venv .venv-peer
-	.venv-peer/bin/python -m pip install -q ultralytics==8.4.190 onnx onnxruntime openvino nncf
+	.venv-peer/bin/python -m pip install -q ultralytics==8.4.190 onnx onnxruntime openvino nncf \
+	    sahi==0.12.8 trackers==2.6.1 msgspec
 	touch $@

@@ -9,10 +9,14 @@ from aeroedge.core.errors import AeroEdgeError, DeviceError, EngineError, InputE
 from aeroedge.core.frame import Frame
 from aeroedge.core.manifest import inspect_engine
 from aeroedge.core.version import VERSION as __version__
+from aeroedge.flight.camera import Camera
+from aeroedge.flight.locator import Locator
+from aeroedge.flight.tracker import Tracker
 from aeroedge.runtime.detector import Detector
-from aeroedge.video.detect import detect
 from aeroedge.video.draw import annotate
+from aeroedge.video.live import LiveSource
 from aeroedge.video.sources import open_source
+from aeroedge.workflows.detect import detect
 
 if TYPE_CHECKING:
     from aeroedge.benchmark.telemetry.tegrastats import read_tegrastats
@@ -32,14 +36,18 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AeroEdgeError",
+    "Camera",
     "Detections",
     "Detector",
     "DeviceError",
     "EngineError",
     "Frame",
     "InputError",
+    "LiveSource",
+    "Locator",
     "ModelError",
     "ModelOptions",
+    "Tracker",
     "__version__",
     "annotate",
     "benchmark_engines",

@@ -39,11 +39,11 @@ ENVIRONMENT = os.environ | {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false"}
 
 
 @contextmanager
-def started(command):
+def started(command, **environment):
     """Yield a function from an image's path to the contender's answer, and its first answer."""
     began = time.perf_counter()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, env=ENVIRONMENT, text=True, **pipes) as process:
+    with subprocess.Popen(command, env=ENVIRONMENT | environment, text=True, **pipes) as process:
 
         def ask(path):
             print(path, file=process.stdin, flush=True)

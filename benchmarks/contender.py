@@ -5,6 +5,7 @@ A path that starts with "?" asks for the unsure detections too, for scoring.
 """
 
 import json
+import os
 import re
 import sys
 import time
@@ -15,16 +16,34 @@ side, model_path, first_image = sys.argv[1:]
 answers, sys.stdout = sys.stdout, sys.stderr  # Ultralytics logs to standard output
 sys.modules["openvino_telemetry"] = None  # or OpenVINO reports to Intel
 
-if side == "aeroedge":
+if side.startswith("aeroedge"):
     import aeroedge as library
 
-    opened = lru_cache(partial(library.Detector, model_path))
+    opened = lru_cache(partial(library.Detector, model_path, tile=side.endswith("tiled")))
 
     def detect(image, unsure):
         return (opened(confidence=0.001, max_detections=1000) if unsure else opened())(image)
 
     def columns(found):
         return found.xyxy, found.confidence, found.class_id
+
+elif side == "sahi":
+    import numpy as np
+    import sahi.slicing
+    from sahi import AutoDetectionModel
+    from sahi.predict import get_sliced_prediction
+
+    tiles = json.loads(os.environ["TILES"])  # by frame size: ours, which are as many and as large as its own
+    sahi.slicing.get_slice_bboxes = lambda image_height, image_width, **_: tiles[f"{image_width}x{image_height}"]
+    model = AutoDetectionModel.from_pretrained("ultralytics", model_path=model_path, device="cpu")
+
+    def detect(image, unsure):
+        confidence = 0.001 if unsure else 0.25
+        return get_sliced_prediction(image[..., ::-1], model, 640, 640, verbose=0, confidence_threshold=confidence)
+
+    def columns(found):
+        rows = [(one.bbox.to_xyxy(), one.score.value, one.category.id) for one in found.object_prediction_list]
+        return [np.array([row[at] for row in rows]) for at in range(3)]
 
 elif side == "trtutils":
     import numpy as np
@@ -70,7 +89,7 @@ def timed(run):
     return wrapper
 
 
-runs_on = library.inspect_engine(model_path).backend if side == "aeroedge" else model_path
+runs_on = library.inspect_engine(model_path).backend if side.startswith("aeroedge") else model_path
 if runs_on.endswith(("openvino", "_model")):
     from openvino import InferRequest
 
@@ -85,12 +104,13 @@ read = lru_cache(maxsize=32)(cv2.imread)
 path = first_image
 while path:
     image = read(path.removeprefix("?"))
+    network_ms.clear()
     started = time.perf_counter()
     found = detect(image, path.startswith("?"))
     total_ms = (time.perf_counter() - started) * 1e3
     answer = {
         "total_ms": total_ms,
-        "outside_ms": total_ms - network_ms[-1] if network_ms else None,
+        "outside_ms": total_ms - sum(network_ms) if network_ms else None,
         "peak_mb": int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024,
         "boxes": [column.tolist() for column in columns(found)],
     }

@@ -14,6 +14,7 @@ from aeroedge.data.formats.yolo import write_labels
 from aeroedge.runtime import machine
 from aeroedge.runtime.backends import openvino
 from aeroedge.runtime.backends.tensorrt_library import load_library
+from aeroedge.video import gstreamer
 from tests.support import datasets, models, pictures
 from tests.support.native import ROOT
 
@@ -63,6 +64,14 @@ def _isolated(request, tmp_path, monkeypatch):
 def with_openvino():
     if not openvino.is_installed():
         pytest.skip("OpenVINO is not installed")
+
+
+@pytest.fixture
+def with_gstreamer():
+    try:
+        return gstreamer.load()
+    except aeroedge.DeviceError:
+        pytest.skip("GStreamer or PyGObject is not installed")
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from aeroedge.core.files import as_utf8
 from aeroedge.core.frame import Frame
 from aeroedge.core.manifest import BLOB, MODEL, PLAN, EngineFolder
 from aeroedge.core.progress import Progress
+from aeroedge.core.stamp import Stamp
 from aeroedge.runtime.backends.select import CPU_BACKENDS
 from aeroedge.runtime.detector import DEFAULT_OPTIONS, Detector
 from aeroedge.video.sinks import json_line
@@ -89,7 +90,7 @@ class Harness:
                 result.beside_ms = {name: Spread.of(times_ms[f"{at}/{name}"]).p50_ms for name in staged.beside}
                 splits = [staged.time_ms(number) for number in range(-(-calls // _SIDE_CALLS))]
                 result.stages_ms = {name: Spread.of([one[name] for one in splits]).p50_ms for name in splits[0]}
-                sizes = [len(json_line(*pair, detector.class_names)) for pair in detector.stream(self.frames)]
+                sizes = [len(json_line(Stamp.of(one), detector(one), detector.class_names)) for one in self.frames]
                 result.result_bytes_per_s = round(float(np.mean(sizes)) * self.run.camera_fps)
 
     def _stages(self, owner: ExitStack, folder: EngineFolder, detector: Detector) -> "CpuStages | GpuStages":

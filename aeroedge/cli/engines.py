@@ -7,12 +7,11 @@ import typer
 
 import aeroedge
 from aeroedge.cli.model_options import with_model_options
-from aeroedge.cli.options import BuildBackend, ClassMap, Device, Engine, RunBackend, choice, groups_of
+from aeroedge.cli.options import BuildBackend, ClassMap, Device, Engine, choice, groups_of
 from aeroedge.cli.output import out, print_json, print_manifest, progress_bars
 from aeroedge.compiler.defaults import DEFAULT_MAX_FRAMES, DEFAULT_TUNING_STEPS, DEFAULT_WORKSPACE_MB
 from aeroedge.core.manifest import CHECK_FRAMES
 from aeroedge.models.catalog import CATALOG
-from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS
 
 Model = Annotated[
     str,
@@ -166,47 +165,6 @@ def build_engine(
         out.print(f"For TensorRT, copy the folder to a machine with a GPU and run: aeroedge build-engine {folder.path}")
     if manifest.backend in ("onnxruntime", "torch") and manifest.precision != "fp32":
         out.print(f"Here {manifest.precision} only shows what that precision detects. For speed: --precision auto")
-
-
-def detect(
-    engine: Engine,
-    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="An image, a folder of images, or a video file.")],
-    jsonl: Annotated[Path | None, typer.Option(help="Write a line of JSON for each frame.")] = None,
-    video: Annotated[Path | None, typer.Option(help="Write an annotated video (.mp4, .mov or .mkv).")] = None,
-    images: Annotated[Path | None, typer.Option(help="Write annotated images into this folder.")] = None,
-    confidence: Annotated[float, typer.Option(help="Keep detections above this score.")] = DEFAULT_CONFIDENCE,
-    iou: Annotated[float, typer.Option(help="NMS drops boxes that overlap by more than this.")] = DEFAULT_IOU,
-    max_detections: Annotated[
-        int, typer.Option(help="Past this, a frame is marked truncated.")
-    ] = DEFAULT_MAX_DETECTIONS,
-    backend: RunBackend = None,
-) -> None:
-    """Find objects in images or video."""
-    with progress_bars() as progress:
-        summary = aeroedge.detect(
-            engine,
-            source,
-            jsonl=jsonl,
-            video=video,
-            images=images,
-            confidence=confidence,
-            iou=iou,
-            max_detections=max_detections,
-            backend=choice(backend),
-            progress=progress,
-        )
-    counts = ", ".join(f"{count} {name}" for name, count in summary.by_class.most_common()) or "nothing"
-    rate = summary.frames / summary.elapsed_s
-    out.print(
-        f"{summary.frames} frame(s) with {summary.backend}, {rate:.1f} a second from file to file. Found {counts}."
-    )
-    if summary.truncated_frames:
-        out.print(
-            f"{summary.truncated_frames} frame(s) held more objects than were returned. Raise --max-detections; "
-            "or, if the engine's head is sparse, build it on busier frames or with --head dense."
-        )
-    written = [str(path) for path in (jsonl, video, images) if path]
-    out.print(f"Wrote {', '.join(written)}." if written else "To keep the results, add --jsonl, --video or --images.")
 
 
 def inspect(

@@ -1,5 +1,6 @@
 """The list of commands, and how errors reach the user."""
 
+import logging
 import signal
 import sys
 from typing import Annotated
@@ -7,8 +8,8 @@ from typing import Annotated
 import typer
 
 import aeroedge
-from aeroedge.cli import benchmark, engines, evaluate, training
-from aeroedge.cli.output import err, out
+from aeroedge.cli import benchmark, detect, engines, evaluate, training
+from aeroedge.cli.output import Notices, err, out
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
@@ -19,7 +20,7 @@ for command in (
     engines.calibrate,
     engines.fine_tune,
     engines.build_engine,
-    engines.detect,
+    detect.detect,
     evaluate.evaluate,
     benchmark.benchmark,
     engines.inspect,
@@ -42,6 +43,8 @@ def _root(
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
+    logging.getLogger("aeroedge").handlers = [Notices()]
+    logging.getLogger("aeroedge").setLevel(logging.INFO)
     try:
         app(prog_name="aeroedge")
     except (aeroedge.AeroEdgeError, OSError) as error:

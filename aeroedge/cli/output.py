@@ -1,5 +1,6 @@
 """What the commands print. Results go to standard output; progress and errors to standard error."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,6 +17,11 @@ from aeroedge.runtime.backends.tensorrt_library import TITLES
 # Markup is off, since paths and class names are the user's text.
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+
+class Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        err.print(record.getMessage())
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from aeroedge.compiler.table import CACHE_SUFFIX, CalibrationTable, table_bytes,
 from aeroedge.core.errors import InputError
 from aeroedge.core.files import refuse_overwriting, whole_file
 from aeroedge.core.progress import Progress, silent
-from aeroedge.video.sources import open_source
+from aeroedge.video.sources import open_files
 
 _FEWEST_OBJECTS = 50  # over the busiest frames
 _CELLS_OF_AN_OBJECT = 4.5  # that a head which needs NMS fires
@@ -60,7 +60,7 @@ def source_and_frames(
     max_frames: int,
     progress: Progress,
 ) -> tuple[Source, CalibrationData]:
-    source, footage = load_source(model, weights, options, progress), open_source(data)
+    source, footage = load_source(model, weights, options, progress), open_files(data)
     if not Path(model).is_dir():
         source = source.shaped_like([footage], options or ModelOptions())
     return source, CalibrationData(footage, Path(data), source.contract.input, max_frames)

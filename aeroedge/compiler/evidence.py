@@ -17,7 +17,7 @@ from aeroedge.core.errors import InputError
 from aeroedge.core.manifest import CHECK_FRAMES, TABLE, EngineFolder
 from aeroedge.core.progress import Progress
 from aeroedge.data.dataset import Dataset
-from aeroedge.video.sources import FrameSource, Images, open_source
+from aeroedge.video.sources import FrameSource, Images, open_files
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _size_hw(source: Source) -> tuple[int, int]:
 
 def _unseen_by(val_images: Images | None, path: Path) -> FrameSource:
     """Given a dataset's root, calibration would otherwise take in its validation images too."""
-    frames = open_source(path)
+    frames = open_files(path)
     if not (val_images and isinstance(frames, Images)):
         return frames
     taken = {file.resolve() for file in val_images.files}

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from aeroedge.core.errors import InputError
+from aeroedge.core.files import read_toml
 
 
 class _Recipe(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -21,12 +21,5 @@ class _Recipe(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 
 def read_recipe(path: str | Path) -> dict[str, Any]:
-    """Keywords for `build_engine`. Keys may be written as the command's options are, with hyphens."""
-    try:
-        written = msgspec.toml.decode(Path(path).read_text(encoding="utf-8-sig").lower())
-        recipe = msgspec.convert({key.replace("-", "_"): value for key, value in written.items()}, _Recipe)
-    except (OSError, UnicodeError, msgspec.DecodeError) as error:
-        raise InputError(
-            f"Cannot read the recipe {path}: {error}. It is TOML, and may set {', '.join(_Recipe.__struct_fields__)}."
-        ) from error
-    return msgspec.to_builtins(recipe)
+    """Keywords for `build_engine`."""
+    return msgspec.to_builtins(read_toml(path, _Recipe, "recipe"))

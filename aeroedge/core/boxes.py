@@ -19,6 +19,40 @@ def ious(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return shared / np.maximum(areas(a)[:, None] + areas(b) - shared, 1e-9)
 
 
+def paired_ious(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Of each box in `a` with the one in the same row of `b`."""
+    sides = (np.minimum(a[:, 2:], b[:, 2:]) - np.maximum(a[:, :2], b[:, :2])).clip(0)
+    shared = sides[:, 0] * sides[:, 1]
+    return shared / np.maximum(areas(a) + areas(b) - shared, 1e-9)
+
+
+def expand_ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Every (i, j) with starts[i] <= j < stops[i]. With sorted boxes, this pairs near ones and skips all others."""
+    counts = np.maximum(stops - starts, 0)
+    rows = np.arange(len(counts)).repeat(counts)
+    return rows, np.arange(len(rows)) + (starts + counts - counts.cumsum()).repeat(counts)
+
+
+def pairs_along_x(x1: np.ndarray, x2: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs of boxes whose spans in x overlap, each once."""
+    by_x = x1.argsort()
+    one, other = expand_ranges(np.arange(1, len(by_x) + 1), x1.take(by_x).searchsorted(x2.take(by_x)))
+    return by_x.take(one), by_x.take(other)
+
+
+def survivors(count: int, better: np.ndarray, worse: np.ndarray) -> np.ndarray:
+    """Greedy suppression, as a mask: a box lives unless it is the `worse` of a pair whose `better` lives.
+
+    Each round settles at least the best unsettled box; real frames take two or three rounds.
+    """
+    alive, before = np.ones(count, bool), None
+    while before != (before := alive.tobytes()):
+        beaten = worse[alive[better]]
+        alive[:] = True
+        alive[beaten] = False
+    return alive
+
+
 def share_inside(xyxy: np.ndarray, regions: np.ndarray) -> np.ndarray:
     """The share of each box's area that the regions cover. Where they overlap each other, it counts once."""
     if not len(regions):

@@ -1,6 +1,6 @@
 """What a detector found in one frame."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,9 @@ class Detections:
     confidence: np.ndarray  # (n,) float32
     class_id: np.ndarray  # (n,) int32
     truncated: bool = False  # the frame held more than `max_detections`, or than a sparse head has room for
+    tracker_id: np.ndarray | None = None  # (n,) int64, from a Tracker
+    latitude: np.ndarray | None = None  # (n,) float64 degrees, from `locate`; NaN where there is no position
+    longitude: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.xyxy)
@@ -21,4 +24,5 @@ class Detections:
     def __getitem__(self, index: Any) -> "Detections":
         """Select by mask, slice, position or list of positions."""
         rows = np.atleast_1d(np.arange(len(self))[index])
-        return Detections(self.xyxy[rows], self.confidence[rows], self.class_id[rows], self.truncated)
+        columns = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return replace(self, **columns)

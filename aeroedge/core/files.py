@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from io import FileIO
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,15 +18,46 @@ T = TypeVar("T")
 
 
 @contextmanager
-def _scratch_beside(target: Path) -> Iterator[Path]:
-    """A temporary folder on the target's file system, so that renaming out of it is atomic."""
+def _writing(target: Path) -> Iterator[None]:
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=".aeroedge-", dir=target.parent)
+        yield
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error.strerror}. Choose a place that you can write to.") from error
+
+
+def make_parent(target: Path) -> None:
+    with _writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+
+
+@contextmanager
+def _scratch_beside(target: Path) -> Iterator[Path]:
+    """A temporary folder on the target's file system, so that renaming out of it is atomic."""
+    make_parent(target)
+    with _writing(target):
+        scratch = tempfile.TemporaryDirectory(prefix=".aeroedge-", dir=target.parent)
     with scratch as name:
         yield Path(name)
+
+
+def append_whole(file: FileIO, data: bytes) -> None:
+    """If the disk fills up half way, the part that fitted is taken back."""
+    start, rest = file.tell(), memoryview(data)
+    try:
+        while rest:
+            rest = rest[file.write(rest) :]
+    except OSError:
+        file.truncate(file.seek(start))
+        raise
+
+
+def sync_folder(folder: Path) -> None:
+    """Until this is done, a power cut can lose a new file's name, and the file with it."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _flush(path: Path) -> None:
@@ -36,8 +68,7 @@ def _flush(path: Path) -> None:
 @contextmanager
 def whole_file(target: Path) -> Iterator[Path]:
     """Yield a path to write; it becomes `target` only if the block succeeds."""
-    if target.exists() and not target.is_file():
-        raise InputError(f"{target} is a folder or a device, and a file is needed. Give a file name.")
+    refuse_non_file(target)
     target = target.resolve()
     with _scratch_beside(target) as scratch:
         draft = scratch / target.name
@@ -75,6 +106,11 @@ def whole_folder(target: Path, owned: Collection[str]) -> Iterator[Path]:
                 old.rename(target)
 
 
+def refuse_non_file(target: Path) -> None:
+    if target.exists() and not target.is_file():
+        raise InputError(f"{target} is a folder or a device, and a file is needed. Give a file name.")
+
+
 def refuse_overwriting(output: Path, inputs: Iterable[str | Path | None]) -> None:
     if output.resolve() in {Path(path).resolve() for path in inputs if path}:
         raise InputError(f"Writing {output} would overwrite another file of this same job. Choose another name.")
@@ -95,6 +131,18 @@ def as_utf8(text: str) -> str:
 
 def to_json(value: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"
+
+
+def read_toml(path: str | Path, kind: type[T], title: str) -> T:
+    """A file that users write. Letter case does not matter, and keys may have hyphens, as options do."""
+    try:
+        written = msgspec.toml.decode(Path(path).read_text(encoding="utf-8-sig").lower())
+        return msgspec.convert({key.replace("-", "_"): value for key, value in written.items()}, kind)
+    except (OSError, UnicodeError, msgspec.DecodeError, InputError) as error:
+        keys = ", ".join(field.name for field in msgspec.structs.fields(kind))  # type: ignore[arg-type]
+        raise InputError(
+            f"Cannot read the {title} {path}: {str(error).rstrip('.')}. It is TOML in UTF-8, and may set {keys}."
+        ) from error
 
 
 class _Versioned(msgspec.Struct):

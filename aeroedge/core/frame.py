@@ -1,7 +1,7 @@
 """A picture in the form that its camera or decoder made it, on the host or on the GPU."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal
@@ -37,7 +37,10 @@ class Frame:
     full_range: bool = False  # YUV formats only
     index: int = 0
     source: str | None = None
-    time_s: float | None = None
+    time_s: float | None = None  # since the source's first frame
+    clock_s: float | None = None  # live sources: time.monotonic() when it reached this computer
+    dropped: int = 0  # live sources: frames passed over since the one before
+    gap_s: float = 0.0  # live sources: how long the stream was lost since the one before
 
     def __post_init__(self) -> None:
         needed = len(plane_shapes(self.pixel_format, (2, 2)))
@@ -49,6 +52,22 @@ class Frame:
     @property
     def is_yuv(self) -> bool:
         return len(self.planes) > 1
+
+    @property
+    def size_hw(self) -> tuple[int, int]:
+        height, width = self.planes[0].shape[:2]
+        return height, width
+
+    def copied(self) -> "Frame":
+        """With NumPy planes of its own, so that a camera can have its buffer back."""
+        planes = (plane.copy_to_host() if hasattr(plane, "copy_to_host") else np.array(plane) for plane in self.planes)
+        return replace(self, planes=tuple(planes))
+
+    def cropped(self, left: int, top: int, right: int, bottom: int) -> "Frame":
+        """A view. For YUV, `left` and `top` must be even."""
+        chroma = np.s_[top // 2 : (bottom + 1) // 2, left // 2 : (right + 1) // 2]
+        planes = self.planes[0][top:bottom, left:right], *(plane[chroma] for plane in self.planes[1:])
+        return replace(self, planes=planes)
 
 
 def as_frame(image: Any) -> Frame:

@@ -23,6 +23,7 @@ class Scene:
     image: np.ndarray  # (height, width, 3) uint8 BGR
     xyxy: np.ndarray  # (n, 4) float32: vehicles whose centres are in view, clipped to the image
     class_id: np.ndarray  # (n,) int32
+    vehicle_id: np.ndarray  # (n,): the same in every frame of a flight
 
 
 def generate_flight(frame_count: int, size_hw: tuple[int, int], seed: int) -> Iterator[Scene]:
@@ -37,14 +38,16 @@ def generate_flight(frame_count: int, size_hw: tuple[int, int], seed: int) -> It
     for index in range(frame_count):
         left, top = camera = np.multiply(_CAMERA_STEP_XY, index)
         image = ground[top : top + height, left : left + width].copy()
-        centres = (start + velocity * index) % world_xy - camera
+        laps, centres = np.divmod(start + velocity * index, world_xy)
+        centres -= camera
+        vehicle_id = np.arange(len(start)) + len(start) * laps.sum(axis=1)  # one that comes round again is another
         xyxy = np.hstack([centres - half_size, centres + half_size]).clip(0, (width, height) * 2)
         for (x1, y1, x2, y2), (x, y), sprite in zip(xyxy, centres - half_size, sprites, strict=True):
             if x2 > x1 and y2 > y1:
                 image[y1 + 1 : y2 + 2, x1 + 1 : x2 + 2] //= 2  # its shadow
                 image[y1:y2, x1:x2] = sprite[y1 - y : y2 - y, x1 - x : x2 - x]
         seen = ((centres >= 0) & (centres < (width, height))).all(axis=1)
-        yield Scene(image, xyxy[seen].astype(np.float32), class_id[seen].astype(np.int32))
+        yield Scene(image, xyxy[seen].astype(np.float32), class_id[seen].astype(np.int32), vehicle_id[seen])
 
 
 def write_scenes(folder: Path, count: int, size_hw: tuple[int, int], first_seed: int) -> None:

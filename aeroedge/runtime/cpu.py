@@ -1,7 +1,8 @@
 """The pipeline for machines without a GPU."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from aeroedge.core.detections import Detections
 from aeroedge.core.frame import Frame, PixelFormat, as_frame, plane_shapes
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.decode import DecodeOptions, Decoder
-from aeroedge.runtime.preprocess import Preprocessor
+from aeroedge.runtime.preprocess import Preprocessor, host_size_hw
 
 
 class CpuPipeline:
@@ -29,6 +30,12 @@ class CpuPipeline:
             boxes = [preprocess(frame) for preprocess, frame in zip(self._preprocessors, frames, strict=False)]
             logits, distances = self._network(self._images)
         return lambda: list(map(self._decode, logits, distances, boxes))
+
+    @contextmanager
+    def resident(self, frame: Frame) -> Iterator[Frame]:
+        """As CudaPipeline's. The CPU reads a frame where it is."""
+        host_size_hw(frame)
+        yield frame
 
     def lend_planes(self, pixel_format: PixelFormat, size_hw: tuple[int, int]) -> tuple[np.ndarray, ...]:
         return tuple(np.zeros(shape, np.uint8) for shape in plane_shapes(pixel_format, size_hw))

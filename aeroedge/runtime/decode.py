@@ -9,6 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from aeroedge.core.boxes import pairs_along_x, survivors
 from aeroedge.core.contract import Contract, Head, boxes_xyxy, scores_of
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import EngineError, InputError
@@ -76,11 +77,11 @@ class Decoder:
         if not best.max() < np.inf:
             raise not_finite_error()
         cell = (best > self._min_logit).nonzero()[0]
-        survivors = logits.take(cell, axis=1)
+        passed = logits.take(cell, axis=1)
         if self._head.needs_nms:
-            return cell, survivors.argmax(axis=0), best[cell]
-        class_id, position = (survivors > self._min_logit).nonzero()
-        return cell[position], class_id, survivors[class_id, position]
+            return cell, passed.argmax(axis=0), best[cell]
+        class_id, position = (passed > self._min_logit).nonzero()
+        return cell[position], class_id, passed[class_id, position]
 
 
 def _to_frame(xyxy: np.ndarray, box: Letterbox) -> np.ndarray:
@@ -99,27 +100,15 @@ def nms(xyxy: np.ndarray, class_id: np.ndarray, iou: float, limit: int) -> np.nd
     for start in range(0, len(class_id), _NMS_CHUNK):
         rivals = np.concatenate([kept, np.arange(start, min(start + _NMS_CHUNK, len(class_id)))])
         better, worse = _overlapping_pairs(xyxy.take(rivals, axis=1), class_id[rivals], np.float32(iou))
-        # A box lives unless a better living box overlaps it. Each round settles at least the best unsettled box,
-        # so this ends at the greedy answer; real frames take two or three rounds.
-        alive, before = np.ones(len(rivals), bool), None
-        while before != (before := alive.tobytes()):
-            beaten = worse[alive[better]]
-            alive[:] = True
-            alive[beaten] = False
-        kept = rivals[alive]
+        kept = rivals[survivors(len(rivals), better, worse)]
         if len(kept) >= limit:
             break
     return kept
 
 
 def _overlapping_pairs(xyxy: np.ndarray, class_id: np.ndarray, iou: np.float32) -> tuple[np.ndarray, np.ndarray]:
-    """Same-class pairs over `iou`, as (lower positions, higher positions). A sweep along x skips distant pairs."""
-    by_x = xyxy[0].argsort()
-    after = np.arange(1, len(by_x) + 1)
-    counts = np.maximum(xyxy[0].take(by_x).searchsorted(xyxy[2].take(by_x)) - after, 0)
-    ends = counts.cumsum()
-    one = by_x.repeat(counts)
-    other = by_x.take(np.arange(ends[-1]) + (after + counts - ends).repeat(counts))
+    """Same-class pairs over `iou`, as (lower positions, higher positions)."""
+    one, other = pairs_along_x(xyxy[0], xyxy[2])
     a, b = xyxy.take(one, axis=1), xyxy.take(other, axis=1)
     sides = np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0)
     shared = sides[0] * sides[1]

@@ -11,6 +11,7 @@ from aeroedge.core.frame import ColorMatrix, Frame, PixelFormat, as_frame
 from aeroedge.core.manifest import Backend, EngineFolder
 from aeroedge.runtime.backends.select import open_pipeline
 from aeroedge.runtime.decode import DecodeOptions
+from aeroedge.runtime.tiles import detect_in_tiles
 
 if TYPE_CHECKING:
     from aeroedge.runtime.cpu import CpuPipeline
@@ -27,6 +28,7 @@ class Detector:
 
     `backend` overrides the one that the folder was built for. `iou` is the overlap past which NMS drops a box, for
     heads that need it. A frame with more than `max_detections` objects comes back with `truncated` set.
+    With `tile`, a large frame is searched at full resolution in tiles of the engine's input size, and whole as well.
     """
 
     def __init__(
@@ -37,8 +39,10 @@ class Detector:
         iou: float = DEFAULT_IOU,
         max_detections: int = DEFAULT_MAX_DETECTIONS,
         backend: Backend | None = None,
+        tile: bool = False,
     ) -> None:
-        options = DecodeOptions(confidence, iou, max_detections)
+        self._tile = tile
+        self._options = options = DecodeOptions(confidence, iou, max_detections)
         folder = EngineFolder.open(engine)
         self.manifest = folder.manifest
         self.class_names = folder.manifest.contract.head.class_names
@@ -48,13 +52,21 @@ class Detector:
 
     def __call__(self, image: Any) -> Detections:
         """`image` is a Frame, or a (height, width, 3) uint8 BGR array on the host or on the GPU."""
+        if self._tile:
+            return detect_in_tiles(self._open(), self.manifest.contract, self._options, as_frame(image))
         return self._open().submit(as_frame(image))()[0]
 
     def stream(self, images: Iterable[Image]) -> Iterator[tuple[Image, Detections]]:
         """Yield each image with its detections, in order. On a GPU the next batch is already running meanwhile.
 
         So leave a lent or GPU buffer untouched until it has been yielded; two batches' worth, used in turn, are enough.
+        A live source is not read ahead, since that would age every result by a frame.
         """
+        if self._tile or getattr(images, "no_read_ahead", False):
+            return ((image, self(image)) for image in images)
+        return self._overlapped(images)
+
+    def _overlapped(self, images: Iterable[Image]) -> Iterator[tuple[Image, Detections]]:
         pending: deque[tuple[list[Image], Callable[[], list[Detections]]]] = deque()
         depth = self._open().frames_in_flight
         batches = in_batches(images, self.manifest.contract.batch)

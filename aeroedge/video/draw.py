@@ -12,9 +12,10 @@ from aeroedge.runtime.preprocess import RgbResizer, host_size_hw
 
 
 def annotate(image: Frame | np.ndarray, found: Detections, class_names: Sequence[str]) -> np.ndarray:
-    """A BGR copy of a host image with its boxes. A label that would cover another is left out, the less sure first."""
+    """A BGR copy of the frame with its boxes. A label that would cover another is left out, the less sure first."""
     cv2 = require("cv2", "opencv")
     frame = as_frame(image)
+    frame = frame.copied() if hasattr(frame.planes[0], "copy_to_host") else frame
     height, width = host_size_hw(frame)
     canvas = cv2.merge(RgbResizer()(frame, (height, width))[::-1])
     thickness = max(1, round(max(height, width) / 1200))
@@ -24,10 +25,9 @@ def annotate(image: Frame | np.ndarray, found: Detections, class_names: Sequence
     for (x1, y1, x2, y2), colour in zip(corners, colours, strict=True):
         cv2.rectangle(canvas, (x1, y1), (x2, y2), colour, thickness)
     labelled = np.zeros((height, width), bool)
-    for (x, y, _, _), colour, class_id, confidence in zip(
-        corners, colours, found.class_id, found.confidence, strict=True
-    ):
-        text = f"{class_names[class_id]} {confidence:.2f}"
+    notes = map("{:.2f}".format, found.confidence) if found.tracker_id is None else map("#{}".format, found.tracker_id)
+    for (x, y, _, _), colour, class_id, note in zip(corners, colours, found.class_id, notes, strict=True):
+        text = f"{class_names[class_id]} {note}"
         (text_w, text_h), descent = cv2.getTextSize(text, *font, thickness)
         left, top = max(0, min(x, width - text_w)), max(0, y - text_h - descent)
         place = np.s_[top : top + text_h + descent, left : left + text_w]

@@ -1,4 +1,4 @@
-"""Frames from an image, a folder of images or a video file."""
+"""Frames from an image, a folder of images, a video file or a camera."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +8,9 @@ from typing import Protocol
 
 from aeroedge.core.errors import InputError
 from aeroedge.core.frame import Frame
+from aeroedge.video.addresses import is_camera, redacted
 from aeroedge.video.images import IMAGE_SUFFIXES, files_under, is_image, read_image, unreadable
+from aeroedge.video.live import LiveSource
 from aeroedge.video.sampling import spread
 
 
@@ -29,7 +31,12 @@ class FrameSource(Protocol):
         """At most `count` of the frames, spread evenly."""
 
 
-def open_source(path: str | Path) -> FrameSource:
+def open_source(source: str | Path) -> FrameSource | LiveSource:
+    """Files, as `open_files` reads them; or a camera, a stream or a GStreamer pipeline. See docs/cameras.md."""
+    return LiveSource(str(source)) if is_camera(source) else open_files(source)
+
+
+def open_files(path: str | Path) -> FrameSource:
     """An image, a video file, or a folder whose images (those in its subfolders too) are read in order of name."""
     path = Path(path)
     if path.is_dir():
@@ -39,7 +46,11 @@ def open_source(path: str | Path) -> FrameSource:
             f"{path} holds no images ({', '.join(IMAGE_SUFFIXES)}). Give a folder that does, or one video file."
         )
     if not path.is_file():
-        raise InputError(f"{path} is not a file or a folder. Give an image, a folder of images or a video file.")
+        remedy = "Put gst: before a GStreamer pipeline." if " ! " in str(path) else ""
+        raise InputError(
+            f"{redacted(str(path))} is not a file or a folder. "
+            + (remedy or "Give an image, a folder of images or a video file.")
+        )
     if is_image(path):
         return Images((path,))
     from aeroedge.video.video_file import open_video

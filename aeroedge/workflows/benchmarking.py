@@ -22,7 +22,7 @@ from aeroedge.data.folder import read_dataset
 from aeroedge.data.scenes import generate_flight
 from aeroedge.evaluation.classes import Groups
 from aeroedge.runtime.backends.select import CPU_BACKENDS
-from aeroedge.video.sources import Images, open_source
+from aeroedge.video.sources import Images, open_files
 from aeroedge.workflows.evaluate import evaluate
 
 _FRAMES, _GENERATED_HW = 20, (1080, 1920)
@@ -110,7 +110,7 @@ def _is_report(path: Path) -> bool:
 def _frames(source: str | Path | None, data: str | Path | None) -> tuple[list[Frame], str]:
     """They are held in memory, so that reading files is no part of any time."""
     if source or data:
-        footage = open_source(source) if source else Images(tuple(one.path for one in read_dataset(data or "").samples))
+        footage = open_files(source) if source else Images(tuple(one.path for one in read_dataset(data or "").samples))
         frames = [
             replace(x, planes=tuple(plane.copy() for plane in x.planes), source=None) for x in footage.sample(_FRAMES)
         ]

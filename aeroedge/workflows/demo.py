@@ -15,9 +15,9 @@ from aeroedge.core.manifest import Backend, EngineFolder
 from aeroedge.core.progress import Progress, silent
 from aeroedge.data.scenes import generate_flight, write_scenes
 from aeroedge.models.catalog import STARTER
-from aeroedge.video.detect import detect
 from aeroedge.video.sinks import video_sink
 from aeroedge.workflows.benchmarking import benchmark_engines
+from aeroedge.workflows.detect import detect
 
 FLIGHT_HW, FLIGHT_FRAMES, FLIGHT_SEED = (576, 1024), 60, 0
 CAVEAT = "Measured on generated scenes, which are far easier than real footage."

@@ -70,6 +70,7 @@ class SimulatedGpu:
         self.frame_addresses = []  # where each preprocess launch read its first channel
         self.allocations, self.streams, self.events, self.graphs, self.modules, self.functions = {}, {}, {}, {}, {}, {}
         self.timed_events, self.event_times_s = set(), {}
+        self.egl_images, self.egl_resources = {}, {}  # an image's CUeglFrame and memory; a resource's image
         self._default_streams = {}
         self._thread = threading.local()
 
@@ -227,6 +228,28 @@ class SimulatedGpu:
 
     def cuMemcpyPeerAsync(self, target, target_context, source, source_context, size, stream):
         self._copy(stream, target, source, size, [(target, target_context), (source, source_context)])
+
+    def cuMemcpyDtoH(self, target, source, size):
+        self.check_reachable(source, size, self.context)
+        ctypes.memmove(target, source, size)
+
+    # EGL images. Their memory is reachable only while they are registered.
+
+    def cuGraphicsEGLRegisterImage(self, out, image, flags: c_uint):
+        assert self.context and image not in self.egl_resources.values()
+        _put(out, handle := next(_handles))
+        self.egl_resources[handle] = image
+        self.allocations |= self.egl_images[image][1]
+
+    def cuGraphicsResourceGetMappedEglFrame(self, out, resource, index: c_uint, level: c_uint):
+        frame = self.egl_images[self.egl_resources[resource]][0]
+        ctypes.memmove(out, frame, len(frame))
+
+    def cuGraphicsUnregisterResource(self, resource):
+        memory = self.egl_images[self.egl_resources.pop(resource)][1]
+        if self.context and not self.egl_resources:
+            for address in memory:
+                del self.allocations[address]
 
     # Streams and events.
 

@@ -1,19 +1,22 @@
 """Reading other libraries' GPU arrays, through DLPack or `__cuda_array_interface__`."""
 
 import ctypes
+from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from aeroedge.core.errors import InputError
+from aeroedge.core.frame import Frame, checked_size_hw
 
 _DLPACK_GPU_MEMORY = (2, 13)  # kDLCUDA, kDLCUDAManaged
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 _LEGACY_DEFAULT_STREAM = 1
 
 
-class View(NamedTuple):
+@dataclass(frozen=True)
+class View:
     """Borrowed memory. It is valid for as long as `owner` is held."""
 
     address: int
@@ -22,6 +25,11 @@ class View(NamedTuple):
     dtype: np.dtype | str
     owner: Any
     stream: int | None = None  # where the pixels may still be being written
+
+    def __getitem__(self, rows_columns: tuple[slice, slice]) -> "View":
+        rows, columns = (range(size)[part] for size, part in zip(self.shape, rows_columns, strict=False))
+        address = self.address + rows.start * self.strides[0] + columns.start * self.strides[1]
+        return replace(self, address=address, shape=(len(rows), len(columns), *self.shape[2:]))
 
     def span(self) -> tuple[int, int]:
         """The lowest address, and the number of bytes from there to the highest."""
@@ -49,8 +57,17 @@ _open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, c
 )
 
 
+def borrow(frame: Frame, stream: int) -> tuple[list[View], tuple[int, int]]:
+    """A frame's planes if they are on the GPU, and its size. A frame of the wrong shape is refused."""
+    on_host = all(isinstance(plane, np.ndarray) for plane in frame.planes)
+    views = [] if on_host else [gpu_view(plane, stream) for plane in frame.planes]
+    return views, checked_size_hw(frame.pixel_format, views or frame.planes)
+
+
 def gpu_view(array: Any, stream: int) -> View:
     """Borrow a GPU array for work on `stream`. Call it with the caller's own context current."""
+    if isinstance(array, View):
+        return array
     # DLPack comes first: the producer then makes our stream wait, whereas torch's array interface names no stream.
     if hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in _DLPACK_GPU_MEMORY:
         capsule = array.__dlpack__(stream=stream)  # never marked as used, so dropping it releases the array

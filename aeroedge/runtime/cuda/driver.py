@@ -34,6 +34,11 @@ def current(context: int) -> Iterator[None]:
         call(cu.cuCtxPopCurrent)
 
 
+def release(context: int, owner: ExitStack) -> None:
+    with current(context):
+        owner.close()
+
+
 def new_stream(owner: ExitStack) -> int:
     """Non-blocking, so that it neither waits for the application's default stream nor holds it up."""
     stream = int(call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))

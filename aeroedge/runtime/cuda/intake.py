@@ -7,6 +7,7 @@ an ordinary array        one host copy               one host copy, one upload
 """
 
 from contextlib import ExitStack
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -43,7 +44,7 @@ class Intake:
             planes = self._stage(planes, resized_h)
         views = [View(p.__array_interface__["data"][0], p.shape, p.strides, p.dtype, pinned_behind(p)) for p in planes]
         if self._device.gpu.integrated:
-            return [view._replace(address=view.address - view.owner.host + view.owner.device) for view in views]
+            return [replace(view, address=view.address - view.owner.host + view.owner.device) for view in views]
         return self._land(views, [None] * len(views))
 
     def from_gpu(self, views: list[View]) -> list[View]:
@@ -101,7 +102,7 @@ class Intake:
                 call(cu.cuMemcpyHtoDAsync, target, lowest, size_bytes, self._stream)
             else:
                 call(cu.cuMemcpyPeerAsync, target, self._device.context, lowest, context, size_bytes, self._stream)
-            landed.append(view._replace(address=target + view.address - lowest))
+            landed.append(replace(view, address=target + view.address - lowest))
             target += size_bytes
         return landed
 

@@ -4,7 +4,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -13,17 +13,17 @@ import numpy as np
 
 from aeroedge.core.contract import Contract, InputSpec
 from aeroedge.core.detections import Detections
-from aeroedge.core.errors import EngineError
-from aeroedge.core.frame import Frame, PixelFormat, checked_size_hw, plane_shapes
+from aeroedge.core.frame import Frame, PixelFormat, plane_shapes
 from aeroedge.core.letterbox import fit
 from aeroedge.runtime.backends.base import DeviceNetwork
-from aeroedge.runtime.cuda.arrays import View, gpu_view
-from aeroedge.runtime.cuda.driver import Device, current, new_stream
+from aeroedge.runtime.cuda.arrays import View, borrow
+from aeroedge.runtime.cuda.driver import Device, current, new_stream, release
 from aeroedge.runtime.cuda.graph import FrameGraph
 from aeroedge.runtime.cuda.intake import Intake
 from aeroedge.runtime.cuda.job import pack_job
 from aeroedge.runtime.cuda.memory import PinnedMemory
 from aeroedge.runtime.cuda.program import Program
+from aeroedge.runtime.cuda.residence import Residence, closed_error
 from aeroedge.runtime.decode import DecodeOptions, not_finite_error
 
 
@@ -48,7 +48,7 @@ class _Slot:
     def submit(self, frames: tuple[Frame, ...]) -> Callable[[], list[Detections]]:
         with self._lock:
             if self._graph is None:
-                raise EngineError("This Detector was closed by another thread. Close it after its last frame.")
+                raise closed_error()
             borrowed = list(map(self._borrow, frames))
             with current(self._context):
                 self._collect()
@@ -63,10 +63,9 @@ class _Slot:
         return partial(self._result, ticket)
 
     def _borrow(self, frame: Frame) -> tuple[list[View], int]:
-        """Its planes if they are on the GPU, and its height once resized. A frame of the wrong shape is refused."""
-        on_host = all(isinstance(plane, np.ndarray) for plane in frame.planes)
-        views = [] if on_host else [gpu_view(plane, self._stream) for plane in frame.planes]
-        return views, fit(checked_size_hw(frame.pixel_format, views or frame.planes), self._spec.size_hw).content_hw[0]
+        """Its planes if they are on the GPU, and its height once resized."""
+        views, size_hw = borrow(frame, self._stream)
+        return views, fit(size_hw, self._spec.size_hw).content_hw[0]
 
     def retire(self) -> None:
         with self._lock:
@@ -113,7 +112,9 @@ class CudaPipeline:
                 intakes = [Intake(buffers, device, stream) for _ in range(contract.batch)]
                 slots.append(_Slot(context, stream, intakes, graph, contract.input))
                 owner.callback(slots[-1].retire)
-            self.close = weakref.finalize(self, _release, context, owner.pop_all())
+            self._residence = Residence(buffers, device)
+            owner.callback(self._residence.retire)
+            self.close = weakref.finalize(self, release, context, owner.pop_all())
         self.close.atexit = False  # by then PyCUDA may have destroyed a shared context; the driver frees it all
         self._slots = itertools.cycle(slots)
 
@@ -121,14 +122,13 @@ class CudaPipeline:
         """Start on up to a batch of frames. The returned call waits for their detections."""
         return next(self._slots).submit(frames)
 
+    def resident(self, frame: Frame) -> AbstractContextManager[Frame]:
+        """The frame where the kernels read it, so that any number of crops of it can be submitted with no copy."""
+        return self._residence.holding(frame)
+
     def lend_planes(self, pixel_format: PixelFormat, size_hw: tuple[int, int]) -> tuple[np.ndarray, ...]:
         shapes = plane_shapes(pixel_format, size_hw)
         with current(self._context):
             memory = PinnedMemory(self._context, sum(map(prod, shapes)))
         np.asarray(memory).fill(0)
         return memory.planes(shapes)
-
-
-def _release(context: int, owner: ExitStack) -> None:
-    with current(context):
-        owner.close()

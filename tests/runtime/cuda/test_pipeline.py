@@ -11,7 +11,7 @@ import pytest
 
 from aeroedge import Detector, DeviceError, EngineError, Frame, InputError, ModelOptions, build_engine, open_source
 from tests.support import models
-from tests.support.pictures import assert_close, assert_same, scene
+from tests.support.pictures import assert_close, assert_same, noise_frame, scene
 
 cu = pytest.importorskip("cuda.bindings.driver")
 from aeroedge.runtime.cuda.driver import current  # noqa: E402
@@ -102,6 +102,19 @@ def test_a_batch_takes_frames_of_any_size_and_memory_and_may_be_part_full(device
         results += [detector(images[0]), detector(images[1])]  # the other places' frames have been freed
     for found, image in zip(results, [*images, *images[:2]], strict=True):
         assert_close(found, Detector(cpu_engine)(image))
+
+
+def test_tiles_are_cut_from_one_copy_of_the_frame(owner, device, gpu, gpu_backend, onnx_file, cpu_engine):
+    engine, image = build_engine(onnx_file, backend=gpu_backend, precision="fp32", batch=3).path, scene(0, (170, 300))
+    yuv = noise_frame(np.random.default_rng(0), "nv12", (101, 203))
+    with Detector(engine, tile=True) as detector, Detector(cpu_engine, tile=True) as cpu:
+        assert_close(detector(yuv), cpu(yuv))
+        for frame, uploads in [(image, gpu and not gpu.integrated), (DlpackArray(owner, device.context, image), 1)]:
+            gpu and gpu.copied_bytes.clear()
+            assert_close(detector(frame), cpu(image))
+            assert not gpu or [size for size in gpu.copied_bytes if size > JOB_BYTES] == [image.size] * uploads
+        with pytest.raises(InputError, match="needs uint8"):
+            detector(image[..., :2])
 
 
 def test_calls_from_many_threads_and_from_inside_a_stream(detector, assert_as_on_cpu):

@@ -1,0 +1,98 @@
+"""The detect command."""
+
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import aeroedge
+from aeroedge.cli.options import Engine, RunBackend, choice
+from aeroedge.cli.output import out, progress_bars
+from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS
+from aeroedge.video.addresses import is_camera
+from aeroedge.workflows.detect import DetectSummary
+
+_SOURCE = "An image, a folder, a video file, csi://0, /dev/video0, rtsp://HOST/PATH, udp://:5600 or gst:PIPELINE."
+
+
+def detect(
+    engine: Engine,
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE)],
+    jsonl: Annotated[Path | None, typer.Option(help="Write a line of JSON for each frame.")] = None,
+    video: Annotated[str | None, typer.Option(help="Annotated video: .mp4, .mov, .mkv, or rtp://HOST:PORT.")] = None,
+    images: Annotated[Path | None, typer.Option(help="Write annotated images into this folder.")] = None,
+    geojson: Annotated[
+        Path | None, typer.Option(help="Write a map: a point for each track, or object in a photo.")
+    ] = None,
+    confidence: Annotated[float, typer.Option(help="Keep detections above this score.")] = DEFAULT_CONFIDENCE,
+    iou: Annotated[float, typer.Option(help="NMS drops boxes that overlap by more than this.")] = DEFAULT_IOU,
+    max_detections: Annotated[
+        int, typer.Option(help="Past this, a frame is marked truncated.")
+    ] = DEFAULT_MAX_DETECTIONS,
+    backend: RunBackend = None,
+    tile: Annotated[bool, typer.Option("--tile", help="Search large frames at full resolution, in tiles.")] = False,
+    track: Annotated[bool, typer.Option("--track", help="Give each object an id that follows it.")] = False,
+    pose: Annotated[
+        str | None, typer.Option(help="MAVLink (udpin:0.0.0.0:14540, /dev/ttyTHS1:921600) or a .tlog.")
+    ] = None,
+    camera: Annotated[Path | None, typer.Option(help="A TOML file of the lens, its mounting and its delay.")] = None,
+    ground_height: Annotated[float, typer.Option(metavar="METRES", help="Of the ground in view, above home.")] = 0.0,
+    video_start: Annotated[
+        str | None, typer.Option(help="With a .tlog: the first frame's time, in seconds into the log or as ISO 8601.")
+    ] = None,
+    duration: Annotated[float | None, typer.Option(metavar="SECONDS", help="Stop after this much video.")] = None,
+) -> None:
+    """Find objects in images, video or a live camera."""
+    stop = threading.Event()
+    if is_camera(source):  # it has no end of its own, so a signal is how it ends well
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stop.set())
+    with progress_bars() as progress:
+        summary = aeroedge.detect(
+            engine,
+            source,
+            jsonl=jsonl,
+            video=video,
+            images=images,
+            geojson=geojson,
+            confidence=confidence,
+            iou=iou,
+            max_detections=max_detections,
+            backend=choice(backend),
+            tile=tile,
+            track=track,
+            pose=pose,
+            camera=camera,
+            ground_height_m=ground_height,
+            video_start=video_start,
+            duration_s=duration,
+            stop=stop,
+            progress=progress,
+        )
+    _print_summary(summary)
+    if summary.written:
+        out.print(f"Wrote {', '.join(summary.written)}.")
+    elif not video:
+        out.print("To keep the results, add --jsonl, --video or --images.")
+
+
+def _print_summary(summary: DetectSummary) -> None:
+    counts = ", ".join(f"{count} {name}" for name, count in summary.by_class.most_common()) or "nothing"
+    tracks = f", in {summary.tracks} track(s)" if summary.tracks else ""
+    rate = summary.frames / summary.elapsed_s
+    out.print(f"{summary.frames} frame(s) with {summary.backend}, {rate:.1f} a second in all. Found {counts}{tracks}.")
+    if summary.dropped_frames or summary.gaps:
+        out.print(f"{summary.dropped_frames} frame(s) gave way to newer ones. The stream had {summary.gaps} gap(s).")
+    if summary.located:
+        out.print(f"{summary.located} of {summary.by_class.total()} detections have a position.")
+    for cause, count in summary.unlocated_frames.most_common():
+        out.print(f"{count} frame(s) have no positions: {cause}.")
+    for name, count in summary.left_out.items():
+        out.print(f"{name} could not keep up, and lacks {count} frame(s).")
+    if summary.truncated_frames:
+        out.print(
+            f"{summary.truncated_frames} frame(s) held more objects than were returned. Raise --max-detections; "
+            "or, if the engine's head is sparse, build it on busier frames or with --head dense."
+        )

@@ -1,0 +1,80 @@
+"""Writing on a thread, so that a slow or full disk never stalls detection."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from aeroedge.core.errors import first_line
+
+SYNC_EVERY_S = 0.5
+CLOSE_WITHIN_S = 5.0
+_log = logging.getLogger("aeroedge")
+
+
+class Writer:
+    write: Callable[..., None]
+
+    def sync(self) -> None:
+        """Get what has been written onto the disk."""
+
+    def finish(self) -> None:
+        """Complete the output."""
+
+    def close(self) -> None:
+        """Free what it holds, finished or not."""
+
+
+class Background:
+    """Past `capacity` waiting frames, new ones are left out; unless `lossless`, when the caller waits instead."""
+
+    def __init__(self, name: str, writer: Writer, capacity: int, lossless: bool) -> None:
+        self.name, self._writer, self._lossless = name, writer, lossless
+        self._offered = self._written = 0
+        self.failure: str | None = None
+        self._queue: queue.Queue[tuple[Any, ...]] = queue.Queue(capacity)
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="aeroedge-output", daemon=True)
+        self._thread.start()
+
+    @property
+    def left_out(self) -> int:
+        """Frames, once it is closed."""
+        return self._offered - self._written
+
+    def offer(self, make_item: Callable[[], tuple[Any, ...]]) -> None:
+        """The item is made only if there is room, and on the caller's thread."""
+        self._offered += 1
+        if self._lossless or not self._queue.full():
+            self._queue.put(make_item())
+
+    def close(self) -> None:
+        self._closing = True
+        self._thread.join(None if self._lossless else CLOSE_WITHIN_S)
+        if self._thread.is_alive():
+            self.failure = f"it was still being written after {CLOSE_WITHIN_S:.0f} s"
+
+    def _run(self) -> None:
+        synced_s = time.monotonic()
+        while not (self._closing and self._queue.empty()):
+            with suppress(queue.Empty):
+                self._written += self._attempt(self._writer.write, *self._queue.get(timeout=0.05))
+            if time.monotonic() - synced_s >= SYNC_EVERY_S:
+                synced_s = time.monotonic()
+                self._attempt(self._writer.sync)
+        self._attempt(self._writer.finish)
+        self._attempt(self._writer.close)
+
+    def _attempt(self, step: Callable[..., None], *arguments: Any) -> bool:
+        """Every later step is tried too, since a full disk may be given room again."""
+        try:
+            step(*arguments)
+        except Exception as error:
+            if not self.failure:
+                self.failure = getattr(error, "strerror", None) or first_line(error)
+                _log.warning("Cannot write %s: %s. Detection goes on.", self.name, self.failure)
+            return False
+        return True

@@ -1,0 +1,67 @@
+import itertools
+
+import cv2
+import numpy as np
+import pytest
+
+from aeroedge import Detections, Detector, InputError, build_engine
+from aeroedge.core.boxes import ious
+from aeroedge.runtime.preprocess import RgbResizer
+from aeroedge.runtime.tiles import MIN_OVERLAP, merge, tile_regions
+from tests.support.pictures import assert_close, assert_same, noise_frame, scene
+
+
+def test_tiles_cover_any_frame_with_overlap_and_start_on_even_pixels():
+    rng = np.random.default_rng(0)
+    assert len(tile_regions((2160, 3840), (640, 640))) == 1 + 32 and len(tile_regions((500, 640), (640, 640))) == 1
+    for frame_hw in rng.integers((1, 130), 900, (200, 2)).tolist():
+        whole, *tiles = tile_regions(tuple(frame_hw), (96, 128)).tolist()
+        assert whole == [0, 0, *frame_hw[::-1]]
+        for axis, side in enumerate((128, 96)):
+            spans = sorted({(tile[axis], tile[axis + 2]) for tile in tiles})
+            assert (spans[0][0], spans[-1][1]) == (0, whole[axis + 2])
+            assert all(start % 2 == 0 and min(side - 1, spans[-1][1]) <= end - start <= side for start, end in spans)
+            assert all(end - start >= side * MIN_OVERLAP - 2 for (_, end), (start, _) in itertools.pairwise(spans))
+
+
+def seen_in(region, xyxy, rng):
+    """Exact boxes, pieces included, with any score and class."""
+    pieces = xyxy.clip(np.tile(region[:2], 2), np.tile(region[2:], 2)) - np.tile(region[:2], 2)
+    shown = (pieces[:, 2:] - pieces[:, :2]).min(axis=1) > 0
+    return Detections(pieces.astype(np.float32), rng.uniform(0.3, 1, len(xyxy)), rng.integers(3, size=len(xyxy)))[shown]
+
+
+@pytest.mark.parametrize("whole_pass_sees_them", [False, True])
+def test_an_object_on_any_seam_comes_out_once_and_whole(whole_pass_sees_them):
+    rng, regions = np.random.default_rng(0), tile_regions((1200, 1500), (320, 320))
+    for pitch in [40, 150, 600] * 8:  # smaller than the overlap, larger, and larger than a tile
+        cells = np.array(list(itertools.product(range(0, 1500 - pitch + 1, pitch), range(0, 1200 - pitch + 1, pitch))))
+        xyxy = np.tile(cells, 2) + pitch * rng.uniform([0.02, 0.02, 0.6, 0.6], [0.4, 0.4, 0.98, 0.98], (len(cells), 4))
+        parts = [seen_in(region, xyxy, rng) for region in regions]
+        parts[0] = parts[0] if whole_pass_sees_them else parts[0][:0]
+        found = merge(parts, regions, 4096)
+        assert len(found) == len(xyxy) and ious(xyxy, found.xyxy).max(axis=1).min() > 0.99
+        assert (np.diff(found.confidence) <= 0).all() and not found.truncated
+    assert merge(parts, regions, 3).truncated and len(merge(parts, regions, 3)) <= 3
+    assert len(merge([part[:0] for part in parts], regions, 3)) == 0
+
+
+@pytest.mark.parametrize("pixel_format", ["bgr", "nv12", "i420"])
+def test_a_crop_shows_the_pixels_of_its_place(pixel_format):
+    frame = noise_frame(np.random.default_rng(0), pixel_format, (45, 61))
+    for plane in frame.planes[1:]:
+        plane[:] = cv2.blur(plane, (15, 15))
+    whole, part = (np.array(RgbResizer()(one, one.size_hw), int) for one in (frame, frame.cropped(20, 10, 61, 45)))
+    assert np.abs(whole[:, 10:, 20:] - part).mean() < 1
+
+
+def test_a_tiled_detector_merges_each_regions_own_result_whatever_its_batch(cpu_engine, onnx_file):
+    image, regions = scene(0, (200, 300)), tile_regions((200, 300), (96, 128))
+    plain, tiled = Detector(cpu_engine), Detector(cpu_engine, tile=True)
+    expected = merge([plain(image[top:bottom, left:right]) for left, top, right, bottom in regions], regions, 4096)
+    assert len(expected) > 3 * len(plain(image))
+    assert_same(next(tiled.stream([image]))[1], expected)
+    assert_same(tiled(image[:90, :100]), plain(image[:90, :100]))
+    assert_close(Detector(build_engine(onnx_file, "batched", batch=4).path, tile=True)(image), expected, share=0.99)
+    with pytest.raises(InputError, match="needs uint8"):
+        tiled(image.astype(float))

@@ -1,0 +1,191 @@
+import errno
+import gc
+import itertools
+import json
+import os
+import resource
+import signal
+import threading
+import time
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from aeroedge import Detections, Detector, Frame, InputError, LiveSource, detect, open_source
+from aeroedge.core.stamp import Stamp
+from aeroedge.runtime.preprocess import RgbResizer
+from aeroedge.video import background, encoder, gstreamer
+from aeroedge.video.addresses import parse_address, redacted
+from aeroedge.video.background import Background
+from aeroedge.video.growing import GrowingJsonl
+from aeroedge.video.samples import FORMATS
+from aeroedge.workflows import outputs
+
+needs_gstreamer = pytest.mark.usefixtures("with_gstreamer")
+LIVE = "gst:videotestsrc is-live=true ! video/x-raw,width=64,height=48,framerate=200/1"
+NOTHING = Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "rtsp://admin:{}@10.0.0.2:554/live",
+        "RTSP://admin:a@b/c:{}#@cam/live",
+        "rtsp://admin:two {}@cam/live",
+        "rtsp:/admin:{}@cam/live",  # as pathlib leaves it
+        "rtsp://cam/user=admin&password={}&channel=1",
+        "rtsp://cam/user=admin_password={}_channel=1",
+        "http://cam/video?user=a&pwd={}",
+        'gst:rtspsrc location=rtsp://cam user-pw="a {}" ! decodebin',
+        "gst:rtspsrc location=rtsp://a:{}@cam ! decodebin",
+        "gst:srtsrc passphrase={} ! decodebin",
+    ],
+)
+def test_a_password_is_never_shown(text):
+    assert "hunter2" not in redacted(text.format("hunter2")) and "***" in redacted(text.format("hunter2"))
+
+
+def test_addresses_become_properties_and_never_pipeline_text():
+    rtsp = parse_address('rtsp://me:p%40ss@w@cam:554/a" ! filesink location=x', False)
+    assert rtsp.properties == {
+        "location": 'rtsp://cam:554/a" ! filesink location=x',
+        "user-id": "me",
+        "user-pw": "p@ss@w",
+    }
+    assert "filesink" not in rtsp.pipeline and redacted("rtsp://cam:554/live") == "rtsp://cam:554/live"
+    csi = parse_address("csi://1?fps=60", True)
+    assert csi.properties == {"sensor-id": 1} and csi.pipeline.endswith("width=1920,height=1080,framerate=60/1")
+    usb = parse_address("/dev/video2?format=MJPEG&width=1280", True)
+    assert usb.properties == {"device": "/dev/video2"} and "image/jpeg,width=1280 ! nvv4l2decoder" in usb.pipeline
+    assert parse_address("udp://:5600?codec=h265", False).properties == {"address": "0.0.0.0", "port": 5600}
+    for wrong in ("csi://x", "csi://0?width=1 ! x", "v4l2://0?size=3", "udp://", "udp://:99999", "udp://:1?codec=vp8"):
+        with pytest.raises(InputError, match="no camera address"):
+            parse_address(wrong, True)
+
+
+@needs_gstreamer
+def test_every_address_builds_a_pipeline_that_gstreamer_accepts(with_gstreamer):
+    for text in ("/dev/video0?fps=30", "v4l2://0?format=mjpeg", "v4l2://0?format=h264", "rtp://:5600?codec=h265"):
+        address = parse_address(text, False)
+        with gstreamer.built(f"{address.pipeline} ! fakesink", {"source": address.properties}) as pipeline:
+            assert all(pipeline.get_by_name("source").get_property(k) == v for k, v in address.properties.items())
+
+
+@needs_gstreamer
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("gst:nosuchsrc user-pw=hunter2", "no element"),
+        ("gst:filesrc location=gone.mp4 ! decodebin", "No such file"),
+        ("/dev/video-gone", "Cannot identify device"),
+        ("csi://0", "needs a Jetson"),
+        ("videotestsrc ! videoflip", "Put gst: before"),
+        ("ftp://me:hunter2@127.0.0.1/", "no camera address"),
+    ],
+)
+def test_a_source_that_cannot_work_fails_at_once_and_leaves_nothing(cpu_engine, source, cause):
+    with pytest.raises(InputError, match=cause) as refusal:
+        detect(cpu_engine, source, jsonl="out.jsonl")
+    assert "hunter2" not in str(refusal.value) and not list(Path().iterdir())
+
+
+@needs_gstreamer
+@pytest.mark.parametrize("name", [*FORMATS, "I420_10LE"])
+def test_each_format_is_read_as_it_lies_with_its_colours(name):
+    picture = "videotestsrc num-buffers=1 pattern=smpte75 ! video/x-raw,format=RGB,width=322,height=241"
+    (expected,) = open_source(f"gst:{picture}")
+    for colorimetry in ["sRGB"] if "GR" in name or name == "RGB" else ["bt601", "bt709", "1:4:0:0"]:
+        (frame,) = open_source(f"gst:{picture} ! videoconvert ! video/x-raw,format={name},colorimetry={colorimetry}")
+        assert not any(plane.flags.owndata for plane in frame.planes)
+        gc.collect()
+        error = np.abs(np.dstack(RgbResizer()(frame, (241, 322))).astype(int) - expected.planes[0])
+        assert np.percentile(error[:160], 80) <= 3
+
+
+@needs_gstreamer
+def test_a_pipeline_that_is_not_live_drops_nothing_however_slow_its_reader():
+    frames = []
+    for frame in open_source("gst:videotestsrc num-buffers=20 ! video/x-raw,framerate=10/1 ! appsink drop=true"):
+        frames.append((frame.index, frame.time_s, frame.dropped, frame.clock_s))
+        time.sleep(0.005)
+    assert frames == [(index, index / 10, 0, None) for index in range(20)]
+
+
+@needs_gstreamer
+def test_a_hundred_cameras_opened_and_closed_leave_nothing_behind(cpu_engine):
+    def cycle():
+        with Detector(cpu_engine) as detector:
+            assert len(list(itertools.islice(detector.stream(LiveSource(LIVE)), 2))) == 2
+        return process.memory_info().rss, process.num_fds(), threading.active_count()
+
+    process = psutil.Process()
+    before = [cycle() for _ in range(10)][-1]
+    after = [cycle() for _ in range(100)][-1]
+    assert after[0] - before[0] < 10e6 and after[1] <= before[1] and after[2] <= before[2]
+
+
+@needs_gstreamer
+def test_a_stuck_output_costs_its_own_frames_and_never_holds_the_cameras(cpu_engine, monkeypatch):
+    held, release = [], threading.Event()
+    monkeypatch.setattr(background, "CLOSE_WITHIN_S", 0.1)
+    monkeypatch.setattr(outputs._Video, "write", lambda _, frame, found: (held.append(frame), release.wait()))
+    with pytest.raises(InputError, match=r"out\.mp4 lacks \d+ frame.*still being written"):
+        detect(cpu_engine, LIVE, jsonl="out.jsonl", video="out.mp4", duration_s=1)
+    assert len(Path("out.jsonl").read_text().splitlines()) > 20 and held[0].planes[0].flags.owndata
+    release.set()
+
+
+def test_a_full_disk_leaves_whole_lines_and_writing_resumes_with_room():
+    stamp, writer = Stamp.of(Frame((None,))), GrowingJsonl(Path("out.jsonl"), [])
+    limit, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    with closing(Background("out.jsonl", writer, 100, lossless=False)) as sink:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200, limit[1]))
+        try:
+            for index in range(3):
+                sink.offer(lambda index=index: (stamp._replace(frame=index), NOTHING))
+            while not sink.failure:
+                time.sleep(0.01)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+            signal.signal(signal.SIGXFSZ, handler)
+        sink.offer(lambda: (stamp._replace(frame=9), NOTHING))
+    assert [json.loads(line)["frame"] for line in Path("out.jsonl").read_text().splitlines()] == [0, 1, 9]
+    assert (sink.left_out, sink.failure) == (1, os.strerror(errno.EFBIG))
+
+
+def test_what_is_written_is_synced_even_when_nothing_follows(monkeypatch):
+    synced = threading.Event()
+    with closing(Background("", GrowingJsonl(Path("out.jsonl"), []), 9, lossless=False)) as sink:
+        monkeypatch.setattr(os, "fsync", lambda _: Path("out.jsonl").stat().st_size and synced.set())
+        sink.offer(lambda: (Stamp.of(Frame((None,))), NOTHING))
+        assert background.SYNC_EVERY_S <= 1 and synced.wait(5)
+
+
+@needs_gstreamer
+def test_an_encoder_that_is_listed_but_does_not_work_is_passed_over(monkeypatch):
+    monkeypatch.setattr(encoder, "ENCODERS", {"identity": "identity error-after=1", **encoder.ENCODERS})
+    assert encoder.best_encoder.__wrapped__() != "identity"
+
+
+@needs_gstreamer
+@pytest.mark.parametrize("name", ["v.mp4", "v.MOV", "v.mkv"])
+def test_growing_video_keeps_its_times_and_fits_other_sizes(name):
+    with closing(encoder.VideoStream(Path(name))) as video:
+        for time_s, size_hw in [(0, (91, 161)), (0.04, (91, 161)), (0.5, (300, 100))]:
+            video.encode(np.zeros((*size_hw, 3), np.uint8), time_s)
+        video.finish()
+    frames = list(open_source(name))
+    assert [frame.time_s for frame in frames] == pytest.approx([0, 0.04, 0.5], abs=0.002)
+    assert {frame.size_hw for frame in frames} == {(92, 162)}
+
+
+@needs_gstreamer
+def test_video_on_a_full_disk_fails_and_does_not_hang():
+    with closing(encoder.VideoStream(Path("v.mp4"))) as video, Path("/dev/full").open("wb") as full:
+        os.dup2(full.fileno(), video._file.file.fileno())
+        with pytest.raises(OSError, match="No space left"):
+            for _ in range(200):
+                video.encode(np.zeros((48, 64, 3), np.uint8), None)
