@@ -13,7 +13,7 @@ from flights import FLIGHTS, as_detected, manoeuvres, score_ids
 
 import aeroedge
 
-FRAMES, SIZE_HW, SEED = 240, (1080, 1920), 11
+FRAMES, SIZE_HW, SEED = 240, (900, 1560), 11
 
 
 def ours():

@@ -23,6 +23,7 @@ class _Tracks:
 
     centre: np.ndarray
     size_px: np.ndarray  # the root of the box's area
+    stretch: np.ndarray  # the log of its width over its height
     class_id: np.ndarray
     velocity: np.ndarray  # its own, apart from the camera's, in pixels a second
     seen_s: np.ndarray
@@ -32,9 +33,10 @@ class _Tracks:
     @classmethod
     def of(cls, found: Detections, time_s: float) -> "_Tracks":
         x1, y1, x2, y2 = found.xyxy.T.astype(np.float64)
-        size_px, count = np.sqrt(np.maximum((x2 - x1) * (y2 - y1), _MIN_SIZE_PX**2)), len(found)
+        width, height, count = np.maximum(x2 - x1, 1), np.maximum(y2 - y1, 1), len(found)
+        size_px = np.maximum(np.sqrt(width * height), _MIN_SIZE_PX)
         unknown = np.zeros(count, complex), np.full(count, time_s), np.ones(count), np.zeros(count, np.int64)
-        return cls((x1 + x2 + 1j * (y1 + y2)) / 2, size_px, found.class_id, *unknown)
+        return cls((x1 + x2 + 1j * (y1 + y2)) / 2, size_px, np.log(width / height), found.class_id, *unknown)
 
     def __getitem__(self, rows: np.ndarray) -> "_Tracks":
         return _Tracks(*(column[rows] for column in vars(self).values()))
@@ -123,8 +125,9 @@ def _pair(tracks: _Tracks, seen: _Tracks, time_s: float) -> tuple[np.ndarray, ..
     track, sighting = track[near], sighting[near]
     error = distance_px[near] / tracks.size_px[track]
     mismatch = np.abs(np.log(seen.size_px[sighting] / tracks.size_px[track]))
+    reshaping = np.abs(seen.stretch[sighting] - tracks.stretch[track])
     doubt = np.minimum(unseen_s, 0.5) + 0.3 / tracks.sightings
-    cost = error + mismatch + doubt[track] + 0.2 * (seen.class_id[sighting] != tracks.class_id[track])
+    cost = error + mismatch + 0.5 * reshaping + doubt[track] + 0.2 * (seen.class_id[sighting] != tracks.class_id[track])
     left, chosen = cost.argsort(), [near[:0]]
     left = left[mismatch[left] < 0.7]
     track_free, sighting_free = np.ones(len(tracks.centre), bool), np.ones(len(seen.centre), bool)
@@ -147,7 +150,9 @@ def _correct(tracks: _Tracks, track: np.ndarray, seen: _Tracks) -> None:
     """An alpha-beta filter. Its gains start at those of a straight-line fit, and fall to a floor."""
     count, miss = tracks.sightings[track] + 1, seen.centre - tracks.centre[track]
     elapsed_s, pairs = seen.seen_s - tracks.seen_s[track], count * (count + 1)
-    tracks.centre[track] += np.maximum((4 * count - 2) / pairs, 0.6) * miss
+    trust = np.maximum((4 * count - 2) / pairs, np.minimum(0.5 + 3 * elapsed_s, 1))  # more, after a long absence
+    tracks.centre[track] += trust * miss
     tracks.velocity[track] += np.maximum(6 / (pairs + 6), 0.1) * miss / np.maximum(elapsed_s, 0.01)
-    tracks.size_px[track] += 0.4 * (seen.size_px - tracks.size_px[track])
+    tracks.size_px[track] += trust**2 * (seen.size_px - tracks.size_px[track])
+    tracks.stretch[track] += trust**2 * (seen.stretch - tracks.stretch[track])
     tracks.class_id[track], tracks.seen_s[track], tracks.sightings[track] = seen.class_id, seen.seen_s, count

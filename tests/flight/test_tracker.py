@@ -19,7 +19,7 @@ def test_ids_hold_while_the_camera_moves(flight):
     tracked = [tracker(as_detected(scene, rng), time_s) for time_s, scene in zip(times_s, scenes, strict=True)]
     assert all(len(set(found.tracker_id)) == len(found) for found in tracked)
     switches, covered = score_ids(scenes, [(found.xyxy, found.tracker_id) for found in tracked])
-    assert covered > 0.85 and switches < 0.012 * sum(len(scene.xyxy) for scene in scenes)
+    assert covered > 0.85 and switches < 0.004 * sum(len(scene.xyxy) for scene in scenes)
 
 
 def test_the_score_counts_a_changed_id():
