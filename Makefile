@@ -1,19 +1,36 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+APT := libgirepository1.0-dev libcairo2-dev gir1.2-gst-plugins-base-1.0 gir1.2-gst-rtsp-server-1.0 gstreamer1.0-libav \
+       $(addprefix gstreamer1.0-plugins-,base good bad ugly)
 REPORT ?= out/gpu-check
 # The real Python bindings of each supported TensorRT. The tests hold our calls against them.
 TENSORRT := 10.3:tensorrt-cu12-bindings==10.3.0 10.16:tensorrt-cu12-bindings==10.16.1.11 \
             11:tensorrt-cu13-bindings==11.4.0.106
 
-.PHONY: demo test lint compare compare-tiles compare-tracks compare-training gpu-check gpu-wheels
+.PHONY: demo test test-setup system-packages check-installs lint compare compare-tiles compare-tracks compare-training gpu-check gpu-wheels
 
 demo: .venv/.installed
 	$(BIN)/aeroedge demo -o out/demo
 
+# With GStreamer's headers at hand, the camera tests run too; without them, they are skipped.
 test: lint .venv/tensorrt/.installed
-	$(PYTEST) -m 'not gpu'
+	if pkg-config --exists gobject-introspection-1.0 cairo; then $(MAKE) .venv/.gstreamer; fi
+	$(PYTEST) -m 'not gpu and not realtime'
 	$(PYTEST) -m gpu --gpu=simulated
+	$(PYTEST) -m realtime --dist load
+
+# For Debian and Ubuntu: what the camera tests need. The two halves can run at once.
+test-setup: system-packages .venv/tensorrt/.installed
+
+system-packages:
+	$(SUDO) apt-get update -qq
+	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $(APT) > /dev/null
+
+# Needs a package index, python3.10 and python3.12.
+check-installs: .venv/.installed
+	$(BIN)/python tests/check_installs.py
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -52,6 +69,10 @@ gpu-wheels:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q -U pip
 	$(BIN)/python -m pip install -q -e '.[dev]'
+	touch $@
+
+.venv/.gstreamer: | .venv/.installed
+	$(BIN)/python -m pip install -q -e '.[gstreamer]'
 	touch $@
 
 .venv/tensorrt/.installed: Makefile | .venv/.installed

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from aeroedge.training.train import train
     from aeroedge.workflows.benchmarking import benchmark_engines
     from aeroedge.workflows.demo import demo
+    from aeroedge.workflows.doctor import doctor
     from aeroedge.workflows.evaluate import evaluate
     from aeroedge.workflows.submission import write_submission
 
@@ -55,6 +56,7 @@ __all__ = [
     "calibrate",
     "demo",
     "detect",
+    "doctor",
     "evaluate",
     "export",
     "fine_tune",
@@ -78,6 +80,7 @@ _LAZY = {
     "build_engine": "compiler.build",
     "calibrate": "compiler.calibration",
     "demo": "workflows.demo",
+    "doctor": "workflows.doctor",
     "evaluate": "workflows.evaluate",
     "export": "compiler.export",
     "fine_tune": "training.fine_tune",
@@ -94,7 +97,7 @@ def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'aeroedge' has no attribute {name!r}")
     if name in ("train", "fine_tune"):
-        for module in ("torch", "safetensors", "matplotlib", "filelock", "cv2"):
+        for module in ("torch", "safetensors", "matplotlib", "cv2"):
             require(module, "train,opencv" if module == "cv2" else "train")
     if name in ("benchmark_engines", "demo"):
         for module in ("jinja2", "matplotlib", "psutil"):

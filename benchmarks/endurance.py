@@ -51,10 +51,8 @@ def main():
             video_start=1,
             progress=watch,
         )
-    print(
-        f"{arguments.frames} frames added {memory_mb[total] - memory_mb[SETTLED_AT]:.1f} MB to {memory_mb[SETTLED_AT]:.0f}, "
-        f"with {summary.located} positions in {summary.tracks} tracks."
-    )
+    added_mb = memory_mb[total] - memory_mb[SETTLED_AT]
+    print(f"{arguments.frames} frames added {added_mb:.1f} MB. {summary.located} positions, {summary.tracks} tracks.")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -13,8 +15,9 @@ import cv2
 import numpy as np
 import pytest
 
-from aeroedge import Detections, InputError, Locator, ModelOptions, annotate, build_engine, detect, open_source
+from aeroedge import Detections, Frame, InputError, Locator, ModelOptions, annotate, build_engine, detect, open_source
 from tests.support import aircraft, rtsp
+from tests.support.native import ROOT
 
 pytestmark = [pytest.mark.realtime, pytest.mark.usefixtures("with_gstreamer")]
 
@@ -137,7 +140,7 @@ def test_annotated_video_sent_over_rtp_comes_back_as_a_source(cpu_engine):
     )
     sender.start()
     try:
-        frames = list(itertools.islice(open_source(url), 5))
+        frames = list(itertools.islice(open_source(url), 40))  # the first key frame may be met half way
     finally:
         stop.set()
         sender.join()
@@ -158,3 +161,42 @@ def test_a_link_that_gives_no_pose_names_what_is_missing(cpu_engine):
         pytest.raises(InputError, match="GLOBAL_POSITION_INT or ATTITUDE"),
     ):
         detect(cpu_engine, "gst:videotestsrc is-live=true", **options)
+
+
+def test_the_onboard_example_announces_objects_and_ends_on_sigterm(cpu_engine):
+    port, examples = aircraft.free_port(), ROOT / "examples"
+    command = [sys.executable, examples / "onboard.py", cpu_engine, "gst:videotestsrc is-live=true"]
+    command += [f"udpin:127.0.0.1:{port}", examples / "camera.toml"]
+    with aircraft.autopilot(port), subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        (limit := threading.Timer(20, process.kill)).start()
+        line = process.stdout.readline()
+        process.terminate()
+        process.communicate()
+        limit.cancel()
+    assert " at 47.39" in line and process.returncode == 0
+
+
+def test_poses_over_tcp_and_a_serial_port_and_a_link_that_comes_back():
+    def feed(write, locator):
+        for _ in range(100):
+            now_s = time.monotonic()
+            write(b"\x00noise" + b"".join(one.pack(mav) for one in aircraft.pose_messages(now_s, now_s)))
+            time.sleep(0.05)
+            frame = Frame((np.zeros((*aircraft.SIZE_HW, 3), np.uint8),), clock_s=now_s)
+            found = locator(
+                frame, Detections(np.tile(aircraft.marks_seen_at(now_s - aircraft.DELAY_S), 2), *np.ones((2, 9)))
+            )
+            if np.isfinite(found.latitude).all():
+                return aircraft.misses_m(found, aircraft.MARKS).max()
+
+    Path("camera.toml").write_text(aircraft.CAMERA_FILE)
+    mav, (cable, port) = aircraft.dialect.MAVLink(None, 1, 1), os.openpty()
+    with Locator(f"{os.ttyname(port)}:921600", "camera.toml") as locator:
+        assert feed(lambda data: os.write(cable, data), locator) < 1
+    os.close(cable), os.close(port)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(10)
+        with Locator(f"tcp:127.0.0.1:{server.getsockname()[1]}", "camera.toml") as locator:
+            for _ in range(2):
+                with server.accept()[0] as link:
+                    assert feed(link.sendall, locator) < 1

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import aeroedge
-from aeroedge.cli import benchmark, detect, engines, evaluate, training
+from aeroedge.cli import benchmark, detect, doctor, engines, evaluate, training
 from aeroedge.cli.output import Notices, err, out
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -24,6 +24,7 @@ for command in (
     evaluate.evaluate,
     benchmark.benchmark,
     engines.inspect,
+    doctor.doctor,
 ):
     app.command()(command)
 

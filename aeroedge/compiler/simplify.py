@@ -15,20 +15,43 @@ from aeroedge.compiler.graphs import IR_VERSION, OPSET, add_node
 from aeroedge.compiler.half import to_float32
 from aeroedge.core.contract import InputSpec
 from aeroedge.core.errors import ModelError, first_line
+from aeroedge.runtime.graph_files import external_places
 
+MAX_MODEL_BYTES = 1_000_000_000  # four times the largest YOLO; protobuf itself ends at 2 GB
 _NMS_PLUGINS = {"EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT"}
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
     remedy = "Copy or export it again."
+    _check_size(path, path.stat().st_size)
     try:
-        model = onnx.load(path, format="protobuf")
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        _check_size(path, sum(file.stat().st_size for file in _weight_files(model, path)))
+        onnx.load_external_data_for_model(model, str(path.parent))
+        if any(external_places(model)):  # as in a sparse tensor, which ONNX Runtime would go on to look for
+            raise ValueError("some of its weights cannot be loaded")
+    except ModelError:
+        raise
     except Exception as error:  # from protobuf, the file system, or the check on external weights
         raise ModelError(f"{path} is cut off or is not an ONNX file ({first_line(error)}). {remedy}") from error
     if not (model.graph.node and model.graph.output and model.opset_import):
         raise ModelError(f"{path} is cut off or is not an ONNX file (it holds no complete graph). {remedy}")
     return model
+
+
+def _weight_files(model: onnx.ModelProto, path: Path) -> set[Path]:
+    folder = path.parent.resolve()
+    files = {place: (folder / place).resolve() for place in external_places(model)}
+    if outside := [place for place, file in files.items() if not file.is_relative_to(folder)]:
+        raise ModelError(f"{path} keeps weights in {outside[0]}, outside its folder. Export it again, as one file.")
+    return set(files.values())
+
+
+def _check_size(path: Path, size_bytes: int) -> None:
+    if size_bytes > MAX_MODEL_BYTES:
+        found_mb, limit_mb = size_bytes // 10**6, MAX_MODEL_BYTES // 10**6
+        raise ModelError(f"{path} holds {found_mb:,} MB, and the limit is {limit_mb:,}. Use a smaller model.")
 
 
 def fixed_size_hw(model: onnx.ModelProto) -> tuple[int, int]:

@@ -19,8 +19,8 @@ from aeroedge.runtime.backends.tensorrt_library import Library
 
 
 def default_timing_cache(library: Library, gpu: Gpu | None) -> Path:
-    """One file for each TensorRT and GPU, shared by all models."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aeroedge"
+    """One file for each TensorRT and GPU, shared by all models. Path.home() would fail for a user who has none."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "aeroedge")  # noqa: PTH111
     return folder / f"timing-{library.version}-{''.join(filter(str.isalnum, gpu.name if gpu else ''))}.cache"
 
 
@@ -91,7 +91,10 @@ class PlanBuilder:
 
     def _load_timings(self, config: Any) -> Any:
         """Saved timings, or an empty cache where they are missing, damaged or from another GPU."""
-        for saved in (self.timing_cache.read_bytes() if self.timing_cache.is_file() else b"", b""):
+        attempts = [b""]
+        with suppress(OSError):
+            attempts.insert(0, self.timing_cache.read_bytes())
+        for saved in attempts:
             cache = config.create_timing_cache(saved)
             if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
                 return cache

@@ -5,6 +5,7 @@ logits     (batch, classes, cells)     float32, before the sigmoid
 distances  (batch, 4, cells)           float32: left, top, right and bottom from the cell's centre, in strides
 """
 
+from math import prod
 from typing import Annotated, Literal
 
 import msgspec
@@ -91,6 +92,17 @@ class Contract(msgspec.Struct, frozen=True, omit_defaults=True):
     input: InputSpec
     head: Head
     batch: Annotated[int, msgspec.Meta(ge=1, le=MAX_BATCH)] = 1
+
+    def __post_init__(self) -> None:
+        """The kernels size their buffers by this, and a manifest may have been edited."""
+        head = self.head
+        if not (head.class_names and 0 < head.cell_count <= MAX_INPUT_SIDE**2 and min(head.strides, default=1) > 0):
+            raise InputError(
+                f"The head has {len(head.class_names)} classes, {head.cell_count} cells, strides {head.strides}."
+            )
+        on_grids = sum(prod(-(-side // stride) for side in self.input.size_hw) for stride in head.strides)
+        if head.strides and not head.sparse and head.cell_count != on_grids:
+            raise InputError(f"The head has {head.cell_count} cells, and its strides give {on_grids}.")
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

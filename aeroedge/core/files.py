@@ -1,9 +1,9 @@
 """Files and folders that appear whole or not at all, and the versioned JSON that we store in them."""
 
+import errno
 import hashlib
 import os
 import shutil
-import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from io import FileIO
@@ -15,6 +15,7 @@ import msgspec
 from aeroedge.core.errors import AeroEdgeError, InputError
 
 T = TypeVar("T")
+_OLD = "old"
 
 
 @contextmanager
@@ -32,12 +33,38 @@ def make_parent(target: Path) -> None:
 
 @contextmanager
 def _scratch_beside(target: Path) -> Iterator[Path]:
-    """A temporary folder on the target's file system, so that renaming out of it is atomic."""
-    make_parent(target)
+    """A hidden folder on the target's file system, so that renaming out of it is atomic.
+
+    Its name follows from the target's, so a second writer finds it locked, and what a killed one left is cleared.
+    """
+    import filelock  # slow to load, and a detector writes nothing
+
+    scratch = target.with_name(f".aeroedge-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}")
+    work = scratch / "work"
     with _writing(target):
-        scratch = tempfile.TemporaryDirectory(prefix=".aeroedge-", dir=target.parent)
-    with scratch as name:
-        yield Path(name)
+        scratch.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(scratch / "lock").acquire(blocking=False)
+        except filelock.Timeout as error:
+            raise InputError(f"Another job is writing {target}. Wait for it, or choose another name.") from error
+
+    def clear() -> None:
+        if (work / _OLD).is_dir() and not target.exists():  # stopped between the two renames of `whole_folder`
+            (work / _OLD).rename(target)
+        shutil.rmtree(work, ignore_errors=True)
+
+    with lock:
+        try:
+            clear()
+            work.mkdir()
+            yield work
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            raise InputError(f"Cannot write {target}: {error.strerror}. Make room, or choose another disk.") from error
+        finally:
+            clear()
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def append_whole(file: FileIO, data: bytes) -> None:
@@ -85,25 +112,20 @@ def whole_folder(target: Path, owned: Collection[str]) -> Iterator[Path]:
     """
     target = target.resolve()
     with _scratch_beside(target) as scratch:
-        draft, old = scratch / "new", scratch / "old"
-        draft.mkdir()
+        (draft := scratch / "new").mkdir()
         yield draft
         for path in draft.iterdir():
             _flush(path)
-        try:
-            if target.exists():
-                shutil.copytree(
-                    target,
-                    draft,
-                    symlinks=True,
-                    dirs_exist_ok=True,
-                    ignore=lambda folder, _: owned if Path(folder) == target else (),
-                )
-                target.rename(old)
-            draft.rename(target)
-        finally:
-            if old.exists() and not target.exists():
-                old.rename(target)
+        if target.exists():
+            shutil.copytree(
+                target,
+                draft,
+                symlinks=True,
+                dirs_exist_ok=True,
+                ignore=lambda folder, _: owned if Path(folder) == target else (),
+            )
+            target.rename(scratch / _OLD)
+        draft.rename(target)
 
 
 def refuse_non_file(target: Path) -> None:

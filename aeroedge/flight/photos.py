@@ -4,9 +4,10 @@ import re
 from math import hypot, isfinite, radians
 from pathlib import Path
 
-from aeroedge.core.errors import require
+from aeroedge.core.errors import InputError
 from aeroedge.flight.camera import Camera
 from aeroedge.flight.pose import NoPose, Pose, from_angles
+from aeroedge.video.images import HEADER_ERRORS, opened
 
 _XMP_WITHIN_BYTES = 1 << 20
 _EXIF, _GPS = 0x8769, 0x8825
@@ -20,7 +21,7 @@ class Photo:
             head = file.read(_XMP_WITHIN_BYTES).decode("latin-1")
         # Attributes as the camera writes them, or elements as editors save them.
         self._xmp: dict[str, str] = dict(re.findall(r"(?<!/)drone-dji:(\w+)(?:=[\"']|>)([^\"'<]*)", head))
-        with require("PIL.Image", "flight").open(path) as image:
+        with opened(path) as image:
             tags = image.getexif()
             self._exif, self._gps, self._size_wh = dict(tags) | tags.get_ifd(_EXIF), tags.get_ifd(_GPS), image.size
 
@@ -66,7 +67,7 @@ class Photo:
         if side_tag not in self._gps or side_tag + 1 not in self._gps:
             raise NoPose("the photo has no GPS tags; use the DJI camera's own file")
         degrees, minutes, seconds = map(float, self._gps[side_tag + 1])
-        return (degrees + minutes / 60 + seconds / 3600) * (-1 if self._gps[side_tag].startswith(negative) else 1)
+        return (degrees + minutes / 60 + seconds / 3600) * (-1 if str(self._gps[side_tag]).startswith(negative) else 1)
 
 
 def read_photo(path: Path, camera: Camera | None) -> tuple[Pose, Camera]:
@@ -74,5 +75,5 @@ def read_photo(path: Path, camera: Camera | None) -> tuple[Pose, Camera]:
     try:
         photo = Photo(path)
         return photo.pose(), camera or photo.camera()
-    except (OSError, ValueError, TypeError) as error:
+    except (*HEADER_ERRORS, InputError) as error:
         raise NoPose("the photo's tags are damaged") from error

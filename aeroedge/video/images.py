@@ -2,14 +2,24 @@
 
 import os
 import re
-from collections.abc import Sequence
+import struct
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from aeroedge.core.errors import InputError, require
+from aeroedge.core.frame import MAX_SIDE
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+MAX_PIXELS = 178_000_000  # Pillow's own limit; the largest survey cameras have 150 million
+HEADER_ERRORS = (OSError, SyntaxError, ValueError, TypeError, LookupError, ArithmeticError, struct.error)
 
 
 def is_image(path: Path) -> bool:
@@ -38,9 +48,28 @@ def unreadable(paths: Sequence[Path]) -> InputError:
     )
 
 
+@contextmanager
+def opened(path: Path) -> Iterator["Image"]:
+    """Only its header is read, so one that is too large is refused at once."""
+    from PIL import Image
+
+    too_large = InputError(f"{path} has over {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} a side. Cut it into parts.")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of large images, and of odd tags
+        try:
+            with Image.open(path) as image:
+                if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+                    raise too_large
+                yield image
+        except Image.DecompressionBombError as error:
+            raise too_large from error
+
+
 def read_image(path: Path) -> np.ndarray | None:
     """Upright 8-bit BGR, or None if the file is damaged."""
     cv2 = require("cv2", "opencv")
+    with suppress(*HEADER_ERRORS), opened(path):  # OpenCV reads some kinds of TIFF that Pillow does not
+        pass
     try:
         data = path.read_bytes()
         return None if _is_cut_off_jpeg(data) else cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)

@@ -45,6 +45,7 @@ class LiveSource:
             HOST if not (on_jetson and gstreamer.has_element("nvvidconv")) else [ONE_COPY, IN_PLACE][zero_copy]
         )
         self.decoder: str | None = None
+        self.why_copied = "GStreamer has no nvvidconv" if self.memory == HOST else ""
         self.stop = stop or threading.Event()
 
     def __iter__(self) -> Generator[Frame, None, None]:
@@ -100,7 +101,7 @@ class LiveSource:
                         frame = read(sample)
                     except DeviceError as error:
                         _log.warning("NVMM cannot be read in place (%s). Copying each frame once.", first_line(error))
-                        self.memory = ONE_COPY
+                        self.memory, self.why_copied = ONE_COPY, first_line(error)
                         break
                     handover.give(_timed(frame, sample, pipeline, is_live))
                     deadline_s = time.monotonic() + _patience_s(sample)

@@ -10,6 +10,7 @@ from aeroedge.video.gstreamer import MappedBuffer, load
 _AS_THEY_ARE: dict[str, PixelFormat] = {"NV12": "nv12", "BGR": "bgr", "RGB": "rgb", "BGRx": "bgrx"}
 # These are read as I420, by stepping over any chroma samples that 4:2:0 does not have.
 _AS_I420 = ("I420", "YV12", "Y42B", "Y444", "YUY2", "UYVY")
+_FULL_RANGE = 1  # GST_VIDEO_COLOR_RANGE_0_255, whose Python name differs between versions
 FORMATS = (*_AS_THEY_ARE, *_AS_I420)
 
 
@@ -32,4 +33,4 @@ def host_frame(sample: Any) -> Frame:
     colours = info.colorimetry
     is_hd = colours.matrix in (video.VideoColorMatrix.BT709, video.VideoColorMatrix.BT2020)
     matrix: ColorMatrix = "bt709" if is_hd else "bt601"
-    return Frame(tuple(planes), pixel_format, matrix, colours.range == getattr(video.VideoColorRange, "0_255"))
+    return Frame(tuple(planes), pixel_format, matrix, colours.range == _FULL_RANGE)

@@ -70,11 +70,16 @@ class Images:
         return Images(tuple(self.files[position] for position in spread(len(self), count)))
 
     def __iter__(self) -> Iterator[Frame]:
-        broken = []
+        broken, faults = [], []
         for index, path in enumerate(self.files):
-            if (image := read_image(path)) is None:
+            try:
+                image = read_image(path)
+            except InputError as too_large:
+                faults.append(too_large)
+                continue
+            if image is None:
                 broken.append(path)
             else:
                 yield Frame((image,), index=index, source=str(path))
-        if broken:
-            raise unreadable(broken)
+        if faults := [*faults[:5], *([unreadable(broken)] if broken else [])]:
+            raise InputError("\n".join(map(str, faults)))

@@ -15,6 +15,7 @@ from aeroedge.models.catalog import STARTER, checkpoint_path
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.backends.select import host_network
 from aeroedge.runtime.detector import Detector
+from aeroedge.runtime.graph_files import stored_graph
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,14 @@ def open_subject(
     if size_hw or device != "auto":
         raise InputError(f"{model} is an engine, whose size is fixed and whose device --backend chooses.")
     with Detector(model, backend=backend, **asdict(FOR_SCORING)) as detector:
-        manifest, graph = detector.manifest, EngineFolder.open(model).file(SOURCE)
+        manifest, folder = detector.manifest, EngineFolder.open(model)
         ran_with = f"{detector.backend}, {manifest.precision}"
         yield Subject(
             manifest.name,
             ran_with,
             manifest.contract.dense(),
             detector,
-            lambda: host_network("onnxruntime", graph.read_bytes()),
+            lambda: host_network("onnxruntime", stored_graph(folder, SOURCE)),
         )
 
 

@@ -1,7 +1,10 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from aeroedge import InputError
 from aeroedge.core.files import whole_file, whole_folder
 
 
@@ -37,3 +40,32 @@ def test_an_interruption_between_the_two_renames_puts_the_old_folder_back(monkey
     with pytest.raises(KeyboardInterrupt), whole_folder(Path("f"), ["ours"]):
         pass
     assert Path("f/ours").read_text() == "old"
+
+
+@pytest.mark.parametrize("when", ["filling", "between the renames"])
+def test_what_a_killed_writer_left_is_put_right_by_the_next(when):
+    Path("f").mkdir()
+    Path("f/ours").write_text("old")
+    script = f"""
+import os, pathlib
+from aeroedge import InputError
+from aeroedge.core.files import whole_folder
+rename = pathlib.Path.rename
+pathlib.Path.rename = lambda path, target: os._exit(9) if path.name == "new" else rename(path, target)
+with whole_folder(pathlib.Path("f"), ["ours"]) as draft:
+    (draft / "ours").write_text("half")
+    {when == "filling"} and os._exit(9)
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 9
+    with pytest.raises(KeyError), whole_folder(Path("f"), ["ours"]) as draft:
+        assert not list(draft.iterdir())
+        raise KeyError
+    assert list(Path().iterdir()) == [Path("f")] and Path("f/ours").read_text() == "old"
+
+
+def test_a_second_writer_is_refused_and_the_first_finishes():
+    with whole_folder(Path("f"), ["ours"]) as draft:
+        (draft / "ours").write_text("first")
+        with pytest.raises(InputError, match="Another job is writing"), whole_folder(Path("./f"), ["ours"]):
+            pass
+    assert Path("f/ours").read_text() == "first" and list(Path().iterdir()) == [Path("f")]

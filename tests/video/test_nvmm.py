@@ -8,6 +8,7 @@ import pytest
 
 from aeroedge import Detector, LiveSource, annotate, build_engine
 from aeroedge.video import live
+from aeroedge.workflows.diagnosis.self_test import SelfTest
 from tests.support.nvmm import Surfaces
 from tests.support.pictures import assert_same, noise_frame
 
@@ -45,6 +46,17 @@ def test_the_kernel_reads_a_surface_in_place_and_it_is_then_released(gpu, play_t
     del frame
     gc.collect()
     assert surfaces.mapped == 0 and not gpu.egl_resources
+
+
+def test_the_doctor_tells_sound_surfaces_from_garbled_and_copied_ones(gpu, play_tensorrt, tmp_path, request):
+    play_tensorrt("10.3")
+    SelfTest(tmp_path, "tensorrt").checks()["FP16 engine"]()
+    request.getfixturevalue("camera")
+    check = SelfTest(tmp_path, "tensorrt").checks()["Camera buffers"]
+    other = noise_frame(np.random.default_rng(1), "nv12", FRAME.size_hw)
+    for frame, changes, state in [(FRAME, {}, "ok"), (other, {}, "failed"), (FRAME, {16: 1}, "missing")]:
+        surfaces = Surfaces(gpu, frame, 3, Path("surfaces"), changes)
+        assert (check().state, surfaces.mapped) == (state, 0)
 
 
 @pytest.mark.parametrize(

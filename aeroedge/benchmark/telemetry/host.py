@@ -1,9 +1,7 @@
-"""Which machine this is, and which of its sensors to read."""
+"""A report's account of this machine, and which of its sensors to read."""
 
 import platform
-import re
 import shutil
-import subprocess
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -13,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from aeroedge.benchmark.report import Machine, Reading
-from aeroedge.benchmark.telemetry import sysfs, tegrastats
+from aeroedge.benchmark.telemetry import identity, sysfs, tegrastats
 from aeroedge.benchmark.telemetry.nvml import nvml_sensor
 from aeroedge.core.errors import InputError
 from aeroedge.core.manifest import Backend
@@ -23,7 +21,6 @@ from aeroedge.runtime.backends.select import open_device
 
 Sensor = Callable[[], Reading]
 _LIBRARIES = ("tensorrt", "tensorrt-rtx-cu13", "onnxruntime", "onnxruntime-gpu", "openvino", "torch", "cuda-bindings")
-_JETPACK_OF_L4T = {"35": "5", "36": "6", "38": "7", "39": "7"}
 
 
 def open_host(owner: ExitStack, gpu_backend: Backend | None, log: Path | None) -> tuple[Machine, Sensor]:
@@ -42,33 +39,20 @@ def open_host(owner: ExitStack, gpu_backend: Backend | None, log: Path | None) -
             )
     elif device and (card := owner.enter_context(nvml_sensor(device.pci_bus_id()))):
         sensor, source = card, "NVML, for the card alone"
-    board = sysfs.text_of(sysfs.ROOT / "sys/firmware/devicetree/base/model") if machine.is_jetson() else None
-    return Machine(board or (device.gpu.name if device else _cpu_name()), _details(), _power_mode(), source), sensor
-
-
-def _cpu_name() -> str:
-    named = re.search(r"model name\s*: (.+)", sysfs.text_of(sysfs.ROOT / "proc/cpuinfo") or "")
-    return named[1] if named else platform.processor() or platform.machine()
+    name = identity.board_name() or (device.gpu.name if device else identity.cpu_name())
+    return Machine(name, _details(), identity.power_mode(), source), sensor
 
 
 def _details() -> dict[str, str]:
     details = {
-        "CPU": f"{_cpu_name()}, {psutil.cpu_count()} threads",
+        "CPU": f"{identity.cpu_name()}, {psutil.cpu_count()} threads",
         "Memory": f"{psutil.virtual_memory().total / 2**30:.0f} GB",
         "System": machine.platform_name(),
     }
-    release = sysfs.text_of(sysfs.ROOT / "etc/nv_tegra_release") or ""
-    if l4t := re.search(r"R(\d+) \(release\), REVISION: ([\d.]+)", release):
-        details["JetPack"] = f"{_JETPACK_OF_L4T.get(l4t[1], 'unknown')} (L4T {l4t[1]}.{l4t[2]})"
+    if jetpack := identity.jetpack():
+        details["JetPack"] = jetpack
     details |= {"Python": platform.python_version(), "aeroedge": VERSION}
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             details[library] = metadata.version(library)
     return details
-
-
-def _power_mode() -> str | None:
-    with suppress(OSError, subprocess.SubprocessError):
-        answer = subprocess.run(["nvpmodel", "-q"], capture_output=True, text=True, timeout=5, check=False).stdout
-        return mode[1] if (mode := re.search(r"NV Power Mode: (\S+)", answer)) else None
-    return None

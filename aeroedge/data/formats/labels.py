@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL.Image import Exif
 
-from aeroedge.core.errors import InputError, require
+from aeroedge.core.errors import InputError
 from aeroedge.data.dataset import NO_BOXES, Sample
-from aeroedge.video.images import unreadable
+from aeroedge.video.images import HEADER_ERRORS, opened, unreadable
 
-MAX_IMAGE_PIXELS = 178_000_000  # Pillow's own limit; the largest survey cameras have 150 million
 _ORIENTATION = 0x0112
 
 
@@ -23,16 +23,13 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path) -> Header:
-    pillow = require("PIL.Image", "evaluate")
     try:
-        with pillow.open(path) as image:
-            (width, height), exif = image.size, pillow.Exif()
+        with opened(path) as image:
+            (width, height), exif = image.size, Exif()
             exif.load(image.info.get("exif", b""))  # getexif() would decode a whole PNG
-    except pillow.DecompressionBombError as error:
-        raise InputError(f"{path} has over {MAX_IMAGE_PIXELS:,} pixels. Cut it into tiles.") from error
-    except (OSError, SyntaxError) as error:
+            orientation = exif.get(_ORIENTATION, 1)
+    except HEADER_ERRORS as error:
         raise unreadable([path]) from error
-    orientation = exif.get(_ORIENTATION, 1)
     return Header(path, (width, height) if orientation in (5, 6, 7, 8) else (height, width), orientation)
 
 

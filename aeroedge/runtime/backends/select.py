@@ -1,5 +1,6 @@
 """From a backend's name to a running pipeline. Each library is imported only when it is chosen."""
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, get_args
 
@@ -10,6 +11,7 @@ from aeroedge.runtime.backends import openvino
 from aeroedge.runtime.backends.base import DeviceNetwork, HostNetwork
 from aeroedge.runtime.cpu import CpuPipeline
 from aeroedge.runtime.decode import DecodeOptions
+from aeroedge.runtime.graph_files import stored_graph
 
 if TYPE_CHECKING:
     from aeroedge.runtime.cuda.driver import Device
@@ -48,7 +50,7 @@ def open_device(backend: Backend) -> "Device":
             f"The {backend} backend needs an NVIDIA GPU, and none was found. "
             "To run the same graph on the CPU, choose the backend onnxruntime (--backend onnxruntime)."
         )
-    require("cuda.bindings.driver", "cuda12")
+    require("cuda.bindings.driver", "cuda12" if machine.is_jetson() and sys.version_info < (3, 12) else "cuda13")
     from aeroedge.runtime.cuda.driver import Device
 
     # TensorRT works in any context. Torch and ONNX Runtime switch to the primary one, so they must start there.
@@ -64,7 +66,7 @@ def folder_network(backend: str, folder: EngineFolder) -> HostNetwork:
         )
     if backend == "openvino" and manifest.blob_for == openvino.blob_target():
         return openvino.blob_network(folder.file(BLOB).read_bytes(), bf16)
-    return host_network(backend, folder.file(MODEL).read_bytes(), bf16)
+    return host_network(backend, stored_graph(folder, MODEL), bf16)
 
 
 def host_network(backend: str, model: bytes, bf16: bool = False) -> HostNetwork:
@@ -86,7 +88,7 @@ def device_network(backend: str, folder: EngineFolder, device: "Device") -> Call
         from aeroedge.runtime.backends.tensorrt import TensorRtNetwork
 
         return lambda: TensorRtNetwork(folder, device.gpu)
-    model, shapes = folder.file(MODEL).read_bytes(), folder.manifest.contract.shapes
+    model, shapes = stored_graph(folder, MODEL), folder.manifest.contract.shapes
     if backend == "onnxruntime-cuda":
         from aeroedge.runtime.backends.onnxruntime import OrtCudaNetwork
 

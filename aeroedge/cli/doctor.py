@@ -1,0 +1,36 @@
+"""The doctor command."""
+
+import os
+import tempfile
+import textwrap
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import aeroedge
+from aeroedge.cli.options import BACKENDS, choice
+from aeroedge.cli.output import out
+from aeroedge.workflows.diagnosis.finding import Finding
+
+_REPORT, _MARGIN = "aeroedge-doctor.txt", 25
+
+
+def doctor(
+    output: Annotated[Path | None, typer.Option("--output", "-o", help=f"The report to write ({_REPORT}).")] = None,
+    backend: Annotated[str | None, typer.Option(help=f"The one to test: {BACKENDS}.")] = None,
+) -> None:
+    """Say what this machine has and lacks, and test a tiny engine on it."""
+    output = output or Path("" if os.access(".", os.W_OK) else tempfile.gettempdir(), _REPORT)
+    findings = aeroedge.doctor(output, backend=choice(backend), on_finding=_print)
+    if failed := [name for name, finding in findings.items() if finding.state == "failed"]:
+        out.print(f"Failed: {', '.join(failed)}. When asking for help, attach {output}.")
+        raise typer.Exit(1)
+    out.print(f"Nothing failed. Wrote {output}.")
+
+
+def _print(name: str, finding: Finding) -> None:
+    text = textwrap.indent(f"{finding.detail}\n{finding.fix}".strip(), " " * _MARGIN).lstrip()
+    out.print(
+        f"{finding.state:9}{name:{_MARGIN - 9}}{text}", style={"failed": "red", "missing": "yellow"}.get(finding.state)
+    )

@@ -1,0 +1,1 @@
+"""The checks of `aeroedge doctor`. Each gives a Finding, or raises what went wrong."""
