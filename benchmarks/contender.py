@@ -8,6 +8,7 @@ import json
 import os
 import re
 import sys
+import threading
 import time
 from functools import lru_cache, partial
 from pathlib import Path
@@ -74,7 +75,7 @@ else:
 
 import cv2  # noqa: E402
 
-network_ms = []
+spans_s = []
 
 
 def timed(run):
@@ -83,10 +84,15 @@ def timed(run):
     def wrapper(*args, **kwargs):
         started = time.perf_counter()
         result = run(*args, **kwargs)
-        network_ms.append((time.perf_counter() - started) * 1e3)
+        spans_s.append((threading.get_ident(), started, time.perf_counter()))
         return result
 
     return wrapper
+
+
+def network_ms():
+    """Per thread, where tiles run side by side."""
+    return sum(end - start for _, start, end in spans_s) / len({thread for thread, *_ in spans_s}) * 1e3
 
 
 runs_on = library.inspect_engine(model_path).backend if side.startswith("aeroedge") else model_path
@@ -104,13 +110,13 @@ read = lru_cache(maxsize=32)(cv2.imread)
 path = first_image
 while path:
     image = read(path.removeprefix("?"))
-    network_ms.clear()
+    spans_s.clear()
     started = time.perf_counter()
     found = detect(image, path.startswith("?"))
     total_ms = (time.perf_counter() - started) * 1e3
     answer = {
         "total_ms": total_ms,
-        "outside_ms": total_ms - sum(network_ms) if network_ms else None,
+        "outside_ms": total_ms - network_ms() if spans_s else None,
         "peak_mb": int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024,
         "boxes": [column.tolist() for column in columns(found)],
     }

@@ -2,7 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from queue import SimpleQueue
 
 import numpy as np
 
@@ -41,7 +43,27 @@ class CpuPipeline:
         return tuple(np.zeros(shape, np.uint8) for shape in plane_shapes(pixel_format, size_hw))
 
     def close(self) -> None:
-        """Host memory goes when the pipeline does."""
+        """Host memory and threads go when the pipeline does."""
+
+
+class CpuPool(CpuPipeline):
+    """Several pipelines at once, each on a thread, for the many tiles of a frame."""
+
+    def __init__(self, networks: list[HostNetwork], contract: Contract, options: DecodeOptions) -> None:
+        self._idle: SimpleQueue[CpuPipeline] = SimpleQueue()
+        for network in networks:
+            self._idle.put(CpuPipeline(network, contract, options))
+        self._threads, self.frames_in_flight = ThreadPoolExecutor(len(networks)), 2 * len(networks)
+
+    def submit(self, *frames: Frame) -> Callable[[], list[Detections]]:
+        return self._threads.submit(self._run, frames).result
+
+    def _run(self, frames: tuple[Frame, ...]) -> list[Detections]:
+        pipeline = self._idle.get()
+        try:
+            return pipeline.submit(*frames)()
+        finally:
+            self._idle.put(pipeline)
 
 
 def host_detector(

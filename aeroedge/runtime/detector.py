@@ -47,7 +47,7 @@ class Detector:
         self.manifest = folder.manifest
         self.class_names = folder.manifest.contract.head.class_names
         self.backend = backend or folder.manifest.backend
-        self._pipeline: CpuPipeline | CudaPipeline | None = open_pipeline(folder, backend, options)
+        self._pipeline: CpuPipeline | CudaPipeline | None = open_pipeline(folder, backend, options, tile)
         self.uses_cuda_graph = self._pipeline.uses_cuda_graph
 
     def __call__(self, image: Any) -> Detections:

@@ -1,4 +1,5 @@
 import itertools
+import threading
 
 import cv2
 import numpy as np
@@ -53,6 +54,16 @@ def test_a_crop_shows_the_pixels_of_its_place(pixel_format):
         plane[:] = cv2.blur(plane, (15, 15))
     whole, part = (np.array(RgbResizer()(one, one.size_hw), int) for one in (frame, frame.cropped(20, 10, 61, 45)))
     assert np.abs(whole[:, 10:, 20:] - part).mean() < 1
+
+
+def test_openvino_shares_the_tiles_among_threads_that_end_with_it(cpu_engine, with_openvino):
+    image, threads = scene(0, (300, 500)), set(threading.enumerate())
+    with Detector(cpu_engine, tile=True, backend="openvino") as detector:
+        assert_close(detector(image), Detector(cpu_engine, tile=True)(image), share=0.99, iou=0.99)
+        started = set(threading.enumerate()) - threads
+    for thread in started:
+        thread.join(5)
+    assert started and not any(thread.is_alive() for thread in started)
 
 
 def test_a_tiled_detector_merges_each_regions_own_result_whatever_its_batch(cpu_engine, onnx_file):

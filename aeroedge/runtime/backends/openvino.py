@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+import os
 import sys
 from functools import cache
 from typing import Any
@@ -11,6 +12,8 @@ import numpy as np
 from aeroedge.core.contract import DISTANCES, LOGITS
 from aeroedge.core.errors import ModelError, first_line, require
 from aeroedge.runtime.backends.base import HostNetwork
+
+_MOST_STREAMS = 4  # a 1080p frame has only nine tiles to share out
 
 
 def is_installed() -> bool:
@@ -49,15 +52,23 @@ def cpu_network(model: bytes, bf16: bool) -> HostNetwork:
     return _network(_compile(model, bf16))
 
 
+def side_by_side(model: bytes, bf16: bool) -> list[HostNetwork]:
+    """Networks that share the cores out. Each is slower than one that has them all, and together they are faster."""
+    compiled = _compile(model, bf16, streams=min(os.cpu_count() or 1, _MOST_STREAMS))
+    return [_network(compiled) for _ in range(compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS"))]
+
+
 def _settings(bf16: bool) -> dict[str, str]:
     """Left to itself, it lowers the precision wherever the CPU allows, and no gate would have seen that."""
     return {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "bf16" if bf16 and has_bf16() else "f32"}
 
 
-def _compile(model: bytes, bf16: bool) -> Any:
-    core = _core()
+def _compile(model: bytes, bf16: bool, streams: int = 1) -> Any:
+    core, settings = _core(), _settings(bf16)
+    if streams > 1:
+        settings |= {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": str(streams)}
     try:
-        return core.compile_model(core.read_model(model), "CPU", _settings(bf16))
+        return core.compile_model(core.read_model(model), "CPU", settings)
     except RuntimeError as error:
         raise ModelError(f"OpenVINO cannot load the model: {first_line(error)}\nUse --backend onnxruntime.") from error
 

@@ -9,7 +9,7 @@ from aeroedge.core.manifest import BLOB, MODEL, Backend, EngineFolder
 from aeroedge.runtime import machine
 from aeroedge.runtime.backends import openvino
 from aeroedge.runtime.backends.base import DeviceNetwork, HostNetwork
-from aeroedge.runtime.cpu import CpuPipeline
+from aeroedge.runtime.cpu import CpuPipeline, CpuPool
 from aeroedge.runtime.decode import DecodeOptions
 from aeroedge.runtime.graph_files import stored_graph
 
@@ -26,7 +26,7 @@ def check_backend(backend: str) -> None:
 
 
 def open_pipeline(
-    folder: EngineFolder, backend: Backend | None, options: DecodeOptions
+    folder: EngineFolder, backend: Backend | None, options: DecodeOptions, tile: bool = False
 ) -> "CpuPipeline | CudaPipeline":
     manifest = folder.manifest
     if backend is None and manifest.cpu_fallback and machine.has_nvidia_gpu():
@@ -36,6 +36,10 @@ def open_pipeline(
         )
     backend = backend or manifest.backend
     check_backend(backend)
+    if backend == "openvino" and tile:
+        _check_for_openvino(folder)
+        networks = openvino.side_by_side(stored_graph(folder, MODEL), manifest.precision == "bf16")
+        return CpuPool(networks, manifest.contract, options)
     if backend in CPU_BACKENDS:
         return CpuPipeline(folder_network(backend, folder), manifest.contract, options)
     device = open_device(backend)
@@ -59,14 +63,19 @@ def open_device(backend: Backend) -> "Device":
 
 def folder_network(backend: str, folder: EngineFolder) -> HostNetwork:
     manifest, bf16 = folder.manifest, folder.manifest.precision == "bf16"
-    if backend == "openvino" and manifest.precision == "int8" and manifest.backend != backend:
+    if backend == "openvino":
+        _check_for_openvino(folder)
+        if manifest.blob_for == openvino.blob_target():
+            return openvino.blob_network(folder.file(BLOB).read_bytes(), bf16)
+    return host_network(backend, stored_graph(folder, MODEL), bf16)
+
+
+def _check_for_openvino(folder: EngineFolder) -> None:
+    if folder.manifest.precision == "int8" and (built_for := folder.manifest.backend) != "openvino":
         raise EngineError(  # signed inputs overflow AVX2's sums
-            f"{folder.path} is INT8 for {manifest.backend}, which OpenVINO would compute wrongly. "
+            f"{folder.path} is INT8 for {built_for}, which OpenVINO would compute wrongly. "
             f"{folder.rebuild_hint} --backend openvino"
         )
-    if backend == "openvino" and manifest.blob_for == openvino.blob_target():
-        return openvino.blob_network(folder.file(BLOB).read_bytes(), bf16)
-    return host_network(backend, stored_graph(folder, MODEL), bf16)
 
 
 def host_network(backend: str, model: bytes, bf16: bool = False) -> HostNetwork:

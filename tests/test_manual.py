@@ -1,0 +1,124 @@
+"""The manual's own commands and Python, run as they are written, on tiny stand-ins for the files that they name."""
+
+import re
+import runpy
+import shutil
+
+import cv2
+import pytest
+import safetensors.torch
+
+import aeroedge
+from aeroedge.data.formats.visdrone import CLASS_NAMES
+from aeroedge.models.catalog import STARTER_FILE
+from aeroedge.video.sinks import video_sink
+from tests.flight.test_locator import write_photo
+from tests.support import models
+from tests.support.native import ROOT
+from tests.support.pictures import scene
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# Later options win, so these shorten a command and leave the rest of it as it is.
+SHORTER = {
+    "benchmark": "--calls 5 --seconds 0.1 --source flight.mp4",
+    "train": "--size 64 --crop 64 --epochs 1 --batch 2 --set generated=0",
+    "evaluate runs": "--size 64",
+    "build-engine engines": "--backend onnxruntime",
+    "detect engines/starter csi": "--duration 1",
+    "detect engines/starter rtsp": "--duration 0.1",
+}
+BLOCKS = {
+    f"{page.stem}-{number}": (language, text)
+    for page in PAGES
+    for number, (language, text) in enumerate(re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", page.read_text()), 1)
+    if language == "python" or re.search(r"(?m)^aeroedge ", text)
+}
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory, frames_folder):
+    folder = tmp_path_factory.mktemp("manual")
+    shutil.copytree(
+        ROOT / "engines", folder / "engines", ignore=lambda _, names: [x for x in names if ".toml" not in x]
+    )
+    models.save(folder / "yolo26n.onnx")
+    with video_sink(folder / "flight.mp4", None) as write:
+        for seed in range(2):
+            write(scene(seed), None)
+    for name in ("frames", "images", "VisDrone2019-DET-test-challenge"):
+        shutil.copytree(frames_folder, folder / name)
+    for name in ("orin", "rtx"):
+        (folder / name).mkdir()
+        shutil.copy(ROOT / "tests/stored/benchmark-v1.json", folder / name / "report.json")
+    (folder / "photos").mkdir()
+    write_photo(folder / "photos/a.jpg")
+    for name in ("VisDrone", "visdrone-subset", "farm", "labelled", "my-labels", "survey"):
+        for split in ("train", "val", "test"):
+            for seed in range(2):
+                (data := folder / name / split).mkdir(parents=True, exist_ok=True)
+                cv2.imwrite(str(data / f"{seed}.png"), scene(seed, (96, 128)))
+                (data / f"{seed}.txt").write_text("3 0.5 0.5 0.2 0.2\n")
+        (folder / name / "classes.txt").write_text("\n".join(CLASS_NAMES))
+    module_text = (
+        (ROOT / "examples/tiny_detector.py").read_text().replace('"car", "truck"', '"person", "car", "truck", "bus"')
+    )
+    (folder / "my_models.py").write_text(module_text + "build = TinyDetector\n")
+    safetensors.torch.save_file(
+        runpy.run_path(str(folder / "my_models.py"))["build"]().state_dict(), folder / "weights.safetensors"
+    )
+    for name, model in {"starter": "yolo26n.onnx", "y26": "yolo26n.onnx", "yolo26n": "my_models.py:build"}.items():
+        frames = {"calibration": frames_folder, "max_frames": 2, "head": "dense"} if name == "y26" else {}
+        aeroedge.build_engine(folder / model, folder / "engines" / name, backend="onnxruntime", **frames)
+    return folder
+
+
+def run_commands(text, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    for line in re.findall(r"(?m)^aeroedge (.*)", text.replace("\\\n", "")):
+        more = [word for start, words in SHORTER.items() if line.startswith(start) for word in words.split()]
+        camera = re.sub(r"(csi|rtsp)://\S+", "'gst:videotestsrc is-live=true ! video/x-raw,width=320,height=180'", line)
+        with aircraft.autopilot(port := aircraft.free_port()):
+            words = shlex.split(camera.replace("/dev/ttyTHS1:921600", f"udpin:127.0.0.1:{port}"), comments=True)
+            monkeypatch.setattr(sys, "argv", ["aeroedge", *words, *more])
+            with pytest.raises(SystemExit) as stop:
+                main()
+        assert not stop.value.code, line
+
+
+def run_python(text):
+    text = text.replace("csi://0", "gst:videotestsrc num-buffers=2")
+    text = text.replace('"minutes": 30', '"epochs": 1, "size_hw": (64, 64), "batch": 2')
+    planes = {"luma": np.zeros((4, 8), np.uint8), "chroma": np.zeros((2, 3, 2), np.uint8), "width": 6}
+    with aeroedge.Detector("engines/starter") as detector:
+        given = {"aeroedge": aeroedge, "Frame": aeroedge.Frame, "ModelOptions": aeroedge.ModelOptions}
+        exec(text, given | planes | {"detector": detector, "image": scene(), "fill": len})
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_it_runs(block, stand_ins, monkeypatch, request):
+    language, text = BLOCKS[block]
+    if "://" in text:
+        request.getfixturevalue("with_gstreamer")
+    shutil.copytree(stand_ins, ".", dirs_exist_ok=True)
+    write_log()
+    if "evaluate runs" in text:
+        Path("runs/farm").mkdir(parents=True)
+        shutil.copy(STARTER_FILE, "runs/farm/best.safetensors")
+    # Tracing a real checkpoint takes ten seconds, and the demo's test does it.
+    monkeypatch.setattr(source, "_from_checkpoint", lambda _, options: source._load("yolo26n.onnx", None, options))
+    run_python(text) if language == "python" else run_commands(text, monkeypatch)
+
+
+def test_every_link_leads_somewhere():
+    for page in [*PAGES, ROOT / "benchmarks/README.md"]:
+        for place, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            assert (target := page.parent / place if place else page).exists(), (page, place)
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], (
+                page,
+                anchor,
+            )
+
+
+def test_the_api_page_names_all_that_is_exported():
+    assert set(aeroedge.__all__) - set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text())) == {"__version__"}
