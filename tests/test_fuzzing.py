@@ -25,10 +25,10 @@ from aeroedge import (
 from aeroedge.compiler.table import size_of_table
 from aeroedge.flight.camera import read_camera
 from aeroedge.video.addresses import parse_address, redacted
-from tests.flight.test_locator import write_log, write_photo
 from tests.support import aircraft
 from tests.support.native import ROOT
 from tests.support.pictures import scene
+from tests.support.recordings import write_log, write_photo
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 150))
 WORDS = [

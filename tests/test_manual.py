@@ -2,20 +2,27 @@
 
 import re
 import runpy
+import shlex
 import shutil
+import signal
+import sys
+from pathlib import Path
 
 import cv2
+import numpy as np
 import pytest
 import safetensors.torch
 
 import aeroedge
+from aeroedge.cli.main import main
+from aeroedge.compiler import source
 from aeroedge.data.formats.visdrone import CLASS_NAMES
 from aeroedge.models.catalog import STARTER_FILE
 from aeroedge.video.sinks import video_sink
-from tests.flight.test_locator import write_photo
-from tests.support import models
+from tests.support import aircraft, models
 from tests.support.native import ROOT
 from tests.support.pictures import scene
+from tests.support.recordings import write_log, write_photo
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Later options win, so these shorten a command and leave the rest of it as it is.
@@ -112,7 +119,8 @@ def test_it_runs(block, stand_ins, monkeypatch, request):
 def test_every_link_leads_somewhere():
     for page in [*PAGES, ROOT / "benchmarks/README.md"]:
         for place, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (target := page.parent / place if place else page).exists(), (page, place)
+            target = page.parent / place if place else page
+            assert target.exists(), (page, place)
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], (
                 page,

@@ -2,15 +2,21 @@
 
 import hashlib
 import json
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pytest
 
-from aeroedge import Detector, benchmark_engines, build_engine, inspect_engine
+from aeroedge import Detections, Detector, benchmark_engines, build_engine, inspect_engine
+from aeroedge.core.stamp import Stamp
+from aeroedge.flight.geojson import GeoJsonWriter
 from aeroedge.models.catalog import Architecture
 from aeroedge.models.checkpoint import Checkpoint, write_tensors
 from aeroedge.training.run_folder import load_state
+from aeroedge.video.sinks import json_line
+from aeroedge.workflows.evaluate import Evaluation
 from tests.support.pictures import assert_close, scene
 
 STORED = Path(__file__).parent / "stored"
@@ -45,6 +51,29 @@ def test_a_version_1_folder_runs_and_rebuilds_from_its_tables(calibration):
 def test_a_version_1_benchmark_report_is_read_whole():
     benchmark_engines(STORED / "benchmark-v1.json", "out")
     assert json.loads(Path("out/report.json").read_text()) == json.loads((STORED / "benchmark-v1.json").read_text())
+
+
+def test_a_version_1_evaluation_report_is_read_whole():
+    text = (STORED / "evaluation-v1.json").read_text()
+    assert (
+        json.loads(text).items() <= json.loads(msgspec.json.encode(msgspec.json.decode(text, type=Evaluation))).items()
+    )
+
+
+def test_maps_and_json_lines_keep_every_field_that_they_have_had():
+    found = Detections(np.array([[1, 2, 3, 4]]), np.array([0.5]), np.array([0]), False, *np.array([[7], [47], [8]]))
+    stamp = Stamp(3, "csi://0", 0.1, 1.8e9, 2, 0.0)
+    with closing(GeoJsonWriter(Path("map.geojson"), ["car"])) as writer:
+        writer.write(stamp, found)
+        writer.finish()
+    assert holds(json.loads(Path("map.geojson").read_text()), json.loads((STORED / "map-v1.geojson").read_text()))
+    assert holds(json.loads(json_line(stamp, found, ["car"])), json.loads((STORED / "line.jsonl").read_text()))
+
+
+def holds(new, old):
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
 
 
 def test_version_1_checkpoints_and_run_states_are_read_whole():

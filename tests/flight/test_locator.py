@@ -1,5 +1,4 @@
 import json
-import struct
 from pathlib import Path
 
 import msgspec
@@ -18,10 +17,10 @@ from aeroedge.video.sinks import video_sink
 from tests.support import aircraft
 from tests.support.aircraft import HOME, MARKS, SIZE_HW, misses_m, moved, pixels_of, turned
 from tests.support.pictures import scene
+from tests.support.recordings import record, write_log, write_photo
 
 LENS = (-0.268, 0.113, 4e-5, 2e-5, -0.034)  # as strong as a survey camera's
 DOWN = Camera(mount="fixed", mount_pitch_deg=-90, horizontal_fov_deg=90)
-UNIX_S = 1_790_000_000
 
 
 def boxes_at(points_xy):
@@ -69,26 +68,6 @@ def test_no_position_near_the_horizon_past_the_lens_model_or_from_the_ground():
         placed([(0, 0)], DOWN, level, ground_m=100)
     with pytest.raises(InputError, match="another shape"):
         wide.rays(np.zeros((1, 2)), (480, 640))
-
-
-def record(message, time_s, sender=(1, 1), v1=False):
-    return struct.pack(">Q", round(time_s * 1e6)) + message.pack(dialect.MAVLink(None, *sender), force_mavlink1=v1)
-
-
-def write_log(hole_s=(0, 0), v1=False):
-    """The autopilot restarts half way, messages arrive unevenly, and some bytes are damaged."""
-    rng, data = np.random.default_rng(0), b""
-    for time_s in np.arange(0, 40, 0.1):
-        messages = [
-            dialect.MAVLink_heartbeat_message(2, 3, 0, 0, 4, 3),
-            *aircraft.pose_messages(time_s, time_s % 20 + 9),
-        ]
-        if not hole_s[0] < time_s < hole_s[1]:
-            late_s = rng.exponential(0.03) * (time_s > 0)
-            data += b"".join(record(message, UNIX_S + time_s + late_s, v1=v1) for message in messages)
-            data += b"\xfd\x07junk" * (rng.random() < 0.05)
-    Path("flight.tlog").write_bytes(data[:-5])
-    Path("camera.toml").write_text(aircraft.CAMERA_FILE)
 
 
 @pytest.mark.parametrize(("video_start", "v1"), [(2, False), ("2", True), ("2026-09-21T16:13:22+02:00", False)])
@@ -171,21 +150,6 @@ def test_doubt_gives_no_pose():
     craft.synced(dialect.MAVLink(None).decode(bytearray(record(answer, 0)[8:])), 8.5)
     with pytest.raises(NoPose, match="lags"):
         craft.pose_at(8)
-
-
-def write_photo(name, size_wh=(480, 360), as_elements=False, orientation=1, **tags):
-    tags = {"GimbalRollDegree": "+0.00", "GimbalPitchDegree": "-70.00", "GimbalYawDegree": "-120.5"} | tags
-    tags = {"RelativeAltitude": "+100.000"} | tags
-    form = "<drone-dji:{0}>{1}</drone-dji:{0}>" if as_elements else 'drone-dji:{}="{}"'
-    text = "\n ".join(form.format(*tag) for tag in tags.items())
-    xmp = f"<rdf:Description>{text}</rdf:Description>" if as_elements else f"<rdf:Description {text}/>"
-    exif = Image.Exif()
-    exif[0x0112], exif[0x8769], exif[0x8825] = (
-        orientation,
-        {0xA405: 24},
-        {1: "S", 2: (33, 51, 36), 3: "W", 4: (70, 30, 0)},
-    )
-    Image.fromarray(scene(0, size_wh[::-1])).save(name, exif=exif, xmp=xmp.encode())
 
 
 @pytest.mark.parametrize("as_elements", [False, True])
