@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT := libgirepository1.0-dev libcairo2-dev gir1.2-gst-plugins-base-1.0 gir1.2-gst-rtsp-server-1.0 gstreamer1.0-libav \
        $(addprefix gstreamer1.0-plugins-,base good bad ugly)
@@ -17,9 +17,9 @@ demo: .venv/.installed
 # With GStreamer's headers at hand, the camera tests run too; without them, they are skipped.
 test: lint .venv/tensorrt/.installed
 	if pkg-config --exists gobject-introspection-1.0 cairo; then $(MAKE) .venv/.gstreamer; fi
-	$(PYTEST) -m 'not gpu and not realtime'
+	$(PYTEST) -m 'not gpu and not realtime' --dist loadfile --no-loadscope-reorder
 	$(PYTEST) -m gpu --gpu=simulated
-	$(PYTEST) -m realtime --dist load
+	$(PYTEST) -m realtime
 
 # For Debian and Ubuntu: what the camera tests need. The two halves can run at once.
 test-setup: system-packages .venv/tensorrt/.installed

@@ -19,6 +19,7 @@ from tests.support import datasets, models, pictures
 from tests.support.native import ROOT
 
 SHARED = ROOT.parent / "shared" / "data"
+SLOW_FILES = ("test_main_job", "test_faults_are_caught", "test_train", "test_shipped_models", "test_tensorrt_rtx")
 
 
 def pytest_addoption(parser):
@@ -39,6 +40,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: item.path.stem not in SLOW_FILES)  # first, so that the workers finish together
     for item in items:
         marks = {mark.name for mark in item.iter_markers()}
         allowed = {"simulated", "real"} if "gpu" in marks else {"none"}
