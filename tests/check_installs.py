@@ -1,4 +1,4 @@
-"""Installs as users make them, each in a new environment outside the checkout. It needs a package index.
+"""Installs as users make them, each in a new environment outside the checkout. Run `make test-setup` first.
 
 pip is told that it is on a Jetson, so it chooses what it would there, as x86-64 wheels. Each of those versions must
 also have an aarch64 wheel.
@@ -58,7 +58,7 @@ def check_on_jetpack(python, wheel, cuda, scratch):
 
 def run_the_runtimes_tests(python, scratch):
     """From a copy without the source, so that it is the installed package that is tested."""
-    run(python, "-m", "pip", "install", "-q", "pytest", "pytest-xdist")
+    run(python, "-m", "pip", "install", "-q", "pytest", "pytest-xdist", "PyGObject<3.51")
     for version, package in TENSORRT.items():  # the real bindings vet the TensorRT double
         run(
             python,
@@ -75,7 +75,7 @@ def run_the_runtimes_tests(python, scratch):
         shutil.copytree(ROOT / name, scratch / name)
     shutil.copy(ROOT / "pyproject.toml", scratch)
     for choice in (["-m", "not gpu"], ["-m", "gpu", "--gpu=simulated"]):
-        command = [python, "-m", "pytest", "-qn2", "-rfE", "--tb=short", *choice, *RUNTIME_TESTS]
+        command = [python, "-m", "pytest", "-q", "-n2", "-rfE", "--tb=short", *choice, *RUNTIME_TESTS]
         subprocess.run([*command, "--ignore=tests/runtime/backends"], check=True)
 
 
