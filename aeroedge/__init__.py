@@ -9,14 +9,9 @@ from aeroedge.core.errors import AeroEdgeError, DeviceError, EngineError, InputE
 from aeroedge.core.frame import Frame
 from aeroedge.core.manifest import inspect_engine
 from aeroedge.core.version import VERSION as __version__
-from aeroedge.flight.camera import Camera
-from aeroedge.flight.locator import Locator
-from aeroedge.flight.tracker import Tracker
 from aeroedge.runtime.detector import Detector
 from aeroedge.video.draw import annotate
-from aeroedge.video.live import LiveSource
 from aeroedge.video.sources import open_source
-from aeroedge.workflows.detect import detect
 
 if TYPE_CHECKING:
     from aeroedge.benchmark.telemetry.tegrastats import read_tegrastats
@@ -26,11 +21,16 @@ if TYPE_CHECKING:
     from aeroedge.compiler.options import ModelOptions
     from aeroedge.compiler.recipe import read_recipe
     from aeroedge.data.folder import read_dataset
+    from aeroedge.flight.camera import Camera
+    from aeroedge.flight.locator import Locator
+    from aeroedge.flight.tracker import Tracker
     from aeroedge.models.catalog import list_models
     from aeroedge.training.fine_tune import fine_tune
     from aeroedge.training.train import train
+    from aeroedge.video.live import LiveSource
     from aeroedge.workflows.benchmarking import benchmark_engines
     from aeroedge.workflows.demo import demo
+    from aeroedge.workflows.detect import detect
     from aeroedge.workflows.doctor import doctor
     from aeroedge.workflows.evaluate import evaluate
     from aeroedge.workflows.submission import write_submission
@@ -73,13 +73,18 @@ __all__ = [
 # ONNX Runtime's official wheels report to Microsoft unless this is set before they load. Nothing above loads them.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-# These load on first use, so that a program on board never pays for them.
+# These load on first use, so that a program pays only for those that it needs.
 _LAZY = {
+    "Camera": "flight.camera",
+    "LiveSource": "video.live",
+    "Locator": "flight.locator",
     "ModelOptions": "compiler.options",
+    "Tracker": "flight.tracker",
     "benchmark_engines": "workflows.benchmarking",
     "build_engine": "compiler.build",
     "calibrate": "compiler.calibration",
     "demo": "workflows.demo",
+    "detect": "workflows.detect",
     "doctor": "workflows.doctor",
     "evaluate": "workflows.evaluate",
     "export": "compiler.export",

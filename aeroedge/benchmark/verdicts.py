@@ -43,7 +43,7 @@ def _soak_verdicts(run: Run, result: Result) -> list[Verdict]:
         return [Verdict(None, f"A soak of {end_s - start_s:.0f} s is too short to show a trend.")]
     is_steady = latency[1] <= latency[0] * (1 + _MOST_DRIFT)
     change = f"{latency[0]:.2f} to {latency[1]:.2f} ms over {end_s - start_s:.0f} s"
-    found = [Verdict(is_steady, f"Latency {'has not risen' if is_steady else 'drifts'}: {change}.")]
+    found = [Verdict(is_steady, f"Latency {'is steady' if is_steady else 'drifts'}: {change}.")]
     for name, values in (("Process", [x.process_mb for x in readings]), ("GPU", [x.gpu_memory_mb for x in readings])):
         if memory := _ends(values):
             is_level = memory[1] - memory[0] <= _MOST_GROWTH_MB

@@ -3,7 +3,7 @@
 import signal
 import threading
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,7 +12,9 @@ from aeroedge.cli.options import Engine, RunBackend, choice
 from aeroedge.cli.output import out, progress_bars
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS
 from aeroedge.video.addresses import is_camera
-from aeroedge.workflows.detect import DetectSummary
+
+if TYPE_CHECKING:
+    from aeroedge.workflows.detect import DetectSummary
 
 _SOURCE = "An image, a folder, a video file, csi://0, /dev/video0, rtsp://HOST/PATH, udp://:5600 or gst:PIPELINE."
 
@@ -78,7 +80,7 @@ def detect(
         out.print("To keep the results, add --jsonl, --video or --images.")
 
 
-def _print_summary(summary: DetectSummary) -> None:
+def _print_summary(summary: "DetectSummary") -> None:
     counts = ", ".join(f"{count} {name}" for name, count in summary.by_class.most_common()) or "nothing"
     tracks = f", in {summary.tracks} track(s)" if summary.tracks else ""
     rate = summary.frames / summary.elapsed_s

@@ -156,10 +156,10 @@ def to_json(value: object) -> bytes:
 
 
 def read_toml(path: str | Path, kind: type[T], title: str) -> T:
-    """A file that users write. Letter case does not matter, and keys may have hyphens, as options do."""
+    """A file that users write. Letter case does not matter, keys may have hyphens, and numbers may be in quotes."""
     try:
         written = msgspec.toml.decode(Path(path).read_text(encoding="utf-8-sig").lower())
-        return msgspec.convert({key.replace("-", "_"): value for key, value in written.items()}, kind)
+        return msgspec.convert({key.replace("-", "_"): value for key, value in written.items()}, kind, strict=False)
     except (OSError, UnicodeError, msgspec.DecodeError, InputError) as error:
         keys = ", ".join(field.name for field in msgspec.structs.fields(kind))  # type: ignore[arg-type]
         raise InputError(

@@ -25,6 +25,11 @@ class Address:
     properties: dict[str, object] = field(default_factory=dict, repr=False)  # of the element named source
     is_remote: bool = False
 
+    @property
+    def ends_in_rgb(self) -> bool:
+        """As pipelines written for OpenCV do. A Jetson's converter takes no pixels of three bytes."""
+        return bool(re.search(r"format=(\(string\))?(BGR|RGB)\b[^!]*$", self.pipeline))
+
 
 def is_camera(source: str | Path) -> bool:
     return bool(re.match(r"\s*(\w+://|gst:)", str(source), re.I)) or _is_video_device(str(source))

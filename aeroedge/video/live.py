@@ -1,6 +1,7 @@
 """Frames from a camera, a stream or any GStreamer pipeline."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Generator
@@ -30,7 +31,7 @@ _log = logging.getLogger("aeroedge")
 
 
 class LiveSource:
-    """It runs while it is being iterated, and ends when the loop is left or `stop` is set.
+    """It runs while it is being iterated, and ends when the loop is left, `stop` is set or the clock passes `until_s`.
 
     A live pipeline gives its newest frame, and is rejoined whenever it is lost. Any other drops nothing, and ends.
     Frames are views of the camera's few buffers: to keep one, keep `frame.copied()`.
@@ -41,12 +42,12 @@ class LiveSource:
     def __init__(self, address: str, *, zero_copy: bool = True, stop: threading.Event | None = None) -> None:
         on_jetson = machine.is_jetson()
         self.name, self._address = redacted(address), parse_address(address, on_jetson)
-        self.memory = (
-            HOST if not (on_jetson and gstreamer.has_element("nvvidconv")) else [ONE_COPY, IN_PLACE][zero_copy]
-        )
+        self.memory = HOST
+        if on_jetson and not self._address.ends_in_rgb and gstreamer.has_element("nvvidconv"):
+            self.memory = IN_PLACE if zero_copy else ONE_COPY
         self.decoder: str | None = None
         self.why_copied = "GStreamer has no nvvidconv" if self.memory == HOST else ""
-        self.stop = stop or threading.Event()
+        self.stop, self.until_s = stop or threading.Event(), math.inf
 
     def __iter__(self) -> Generator[Frame, None, None]:
         gstreamer.load()
@@ -54,7 +55,7 @@ class LiveSource:
         thread = threading.Thread(target=self._run, args=(handover,), name="aeroedge-camera", daemon=True)
         thread.start()
         try:
-            while not (self.stop.is_set() or handover.is_over()):
+            while not (self.stop.is_set() or time.monotonic() > self.until_s or handover.is_over()):
                 if frame := handover.take(_POLL_S):
                     yield frame
         finally:

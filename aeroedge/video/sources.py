@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from aeroedge.core.errors import InputError
 from aeroedge.core.frame import Frame
 from aeroedge.video.addresses import is_camera, redacted
 from aeroedge.video.images import IMAGE_SUFFIXES, files_under, is_image, read_image, unreadable
-from aeroedge.video.live import LiveSource
 from aeroedge.video.sampling import spread
+
+if TYPE_CHECKING:
+    from aeroedge.video.live import LiveSource
 
 
 class FrameSource(Protocol):
@@ -31,9 +33,13 @@ class FrameSource(Protocol):
         """At most `count` of the frames, spread evenly."""
 
 
-def open_source(source: str | Path) -> FrameSource | LiveSource:
+def open_source(source: str | Path) -> "FrameSource | LiveSource":
     """Files, as `open_files` reads them; or a camera, a stream or a GStreamer pipeline. See docs/cameras.md."""
-    return LiveSource(str(source)) if is_camera(source) else open_files(source)
+    if not is_camera(source):
+        return open_files(source)
+    from aeroedge.video.live import LiveSource
+
+    return LiveSource(str(source))
 
 
 def open_files(path: str | Path) -> FrameSource:

@@ -113,9 +113,8 @@ def detect(
             sinks = owner.enter_context(outputs.whole(names, Path(source), files.fps))
             results = _until_damage(detector.stream(files), faults)
         else:
-            frames, is_live = _join(
-                owner, LiveSource(str(source), zero_copy=detector.backend not in CPU_BACKENDS, stop=stop)
-            )
+            live = LiveSource(str(source), zero_copy=detector.backend not in CPU_BACKENDS, stop=stop)
+            frames, is_live = _join(owner, live, duration_s)
             sinks = owner.enter_context(outputs.growing(names, lossless=not is_live))
             results = ((frame, detector(frame)) for frame in frames)
         started = time.perf_counter()
@@ -135,11 +134,13 @@ def detect(
     return _concluded(summary, outputs, locator, faults)
 
 
-def _join(owner: ExitStack, source: LiveSource) -> tuple[Iterator[Frame], bool]:
+def _join(owner: ExitStack, source: LiveSource, duration_s: float | None) -> tuple[Iterator[Frame], bool]:
     """The frames, and whether they are live. It waits for the first, so that a wrong address leaves no outputs."""
     frames = owner.enter_context(closing(iter(source)))
     if not (first := next(frames, None)):
         return frames, True
+    if duration_s and first.clock_s:  # so that it ends during an outage too
+        source.until_s = first.clock_s + duration_s
     decoder = f", decoded by {source.decoder}" if source.decoder else ""
     height, width = first.size_hw
     _log.info("%s: %dx%d %s%s; %s.", source.name, width, height, first.pixel_format.upper(), decoder, source.memory)

@@ -184,7 +184,7 @@ def test_photos_whose_tags_cannot_be_trusted_are_named_and_left_off_the_map(cpu_
 
 def test_a_camera_file_as_people_save_it():
     Path("c.toml").write_bytes(
-        b'\xef\xbb\xbfMount = "Fixed"\r\n\r\nmount-pitch-deg = -90\r\nHorizontal_FOV_deg = 90 # wide'
+        b'\xef\xbb\xbfMount = "Fixed"\r\n\r\nmount-pitch-deg = "-90"\r\nHorizontal_FOV_deg = 90 # wide'
     )
     assert read_camera("c.toml") == DOWN
     for text, cause in {

@@ -61,6 +61,8 @@ def test_addresses_become_properties_and_never_pipeline_text():
     usb = parse_address("/dev/video2?format=MJPEG&width=1280", True)
     assert usb.properties == {"device": "/dev/video2"} and "image/jpeg,width=1280 ! nvv4l2decoder" in usb.pipeline
     assert parse_address("udp://:5600?codec=h265", False).properties == {"address": "0.0.0.0", "port": 5600}
+    for caps, is_rgb in {"format=(string)BGR ! appsink": True, "format=BGRx": False, "format=RGB ! tee": False}.items():
+        assert parse_address(f"gst:v4l2src ! video/x-raw, {caps}", True).ends_in_rgb == is_rgb
     for wrong in ("csi://x", "csi://0?width=1 ! x", "v4l2://0?size=3", "udp://", "udp://:99999", "udp://:1?codec=vp8"):
         with pytest.raises(InputError, match="no camera address"):
             parse_address(wrong, True)
@@ -112,6 +114,13 @@ def test_a_pipeline_that_is_not_live_drops_nothing_however_slow_its_reader():
         frames.append((frame.index, frame.time_s, frame.dropped, frame.clock_s))
         time.sleep(0.005)
     assert frames == [(index, index / 10, 0, None) for index in range(20)]
+
+
+@needs_gstreamer
+def test_a_duration_ends_a_run_whose_camera_has_gone_quiet(cpu_engine):
+    quiet = "gst:videotestsrc is-live=true ! video/x-raw,framerate=1/60"
+    summary = detect(cpu_engine, quiet, duration_s=0.3)
+    assert summary.frames == 1 and summary.elapsed_s < 30
 
 
 @needs_gstreamer
