@@ -52,7 +52,7 @@ class GpuStages:
         owner.callback(call, cu.cuStreamSynchronize, self._stream)
 
         first = frames[0]
-        lent = detector.lend_frame(first.planes[0].shape[:2], first.pixel_format)
+        lent = detector.lend_frame(first.size_hw, first.pixel_format)
         for target, plane in zip(lent.planes, first.planes, strict=True):
             target[:] = plane
         lent = replace(first, planes=lent.planes)
@@ -68,7 +68,7 @@ class GpuStages:
         frame, marks = self._frames[number % len(self._frames)], iter(self._events)
         call(cu.cuEventRecord, next(marks), self._stream)
         call(cu.cuStreamSynchronize, self._stream)
-        views = self._intake.from_host(frame.planes, fit(frame.planes[0].shape[:2], self._spec.size_hw).content_hw[0])
+        views = self._intake.from_host(frame.planes, fit(frame.size_hw, self._spec.size_hw).content_hw[0])
         self._graph.post([pack_job(self._spec, frame, views)])
         for replay in self._replays.values():
             call(cu.cuEventRecord, next(marks), self._stream)

@@ -1,4 +1,4 @@
-"""The pipeline for machines without a GPU."""
+"""The pipelines for machines without a GPU."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -16,10 +16,24 @@ from aeroedge.runtime.decode import DecodeOptions, Decoder
 from aeroedge.runtime.preprocess import Preprocessor, host_size_hw
 
 
-class CpuPipeline:
+class _OnHost:
     frames_in_flight = 1
     uses_cuda_graph = False
 
+    @contextmanager
+    def resident(self, frame: Frame) -> Iterator[Frame]:
+        """The CPU reads a frame where it is."""
+        host_size_hw(frame)
+        yield frame
+
+    def lend_planes(self, pixel_format: PixelFormat, size_hw: tuple[int, int]) -> tuple[np.ndarray, ...]:
+        return tuple(np.zeros(shape, np.uint8) for shape in plane_shapes(pixel_format, size_hw))
+
+    def close(self) -> None:
+        """Host memory and threads go when the pipeline does."""
+
+
+class CpuPipeline(_OnHost):
     def __init__(self, network: HostNetwork, contract: Contract, options: DecodeOptions) -> None:
         self._network = network
         self._images = np.zeros(contract.shapes[IMAGES], np.float32)
@@ -33,20 +47,8 @@ class CpuPipeline:
             logits, distances = self._network(self._images)
         return lambda: list(map(self._decode, logits, distances, boxes))
 
-    @contextmanager
-    def resident(self, frame: Frame) -> Iterator[Frame]:
-        """As CudaPipeline's. The CPU reads a frame where it is."""
-        host_size_hw(frame)
-        yield frame
 
-    def lend_planes(self, pixel_format: PixelFormat, size_hw: tuple[int, int]) -> tuple[np.ndarray, ...]:
-        return tuple(np.zeros(shape, np.uint8) for shape in plane_shapes(pixel_format, size_hw))
-
-    def close(self) -> None:
-        """Host memory and threads go when the pipeline does."""
-
-
-class CpuPool(CpuPipeline):
+class CpuPool(_OnHost):
     """Several pipelines at once, each on a thread, for the many tiles of a frame."""
 
     def __init__(self, networks: list[HostNetwork], contract: Contract, options: DecodeOptions) -> None:

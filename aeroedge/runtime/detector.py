@@ -3,19 +3,16 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import EngineError
 from aeroedge.core.frame import ColorMatrix, Frame, PixelFormat, as_frame
 from aeroedge.core.manifest import Backend, EngineFolder
+from aeroedge.runtime.backends.base import Pipeline
 from aeroedge.runtime.backends.select import open_pipeline
 from aeroedge.runtime.decode import DecodeOptions
 from aeroedge.runtime.tiles import detect_in_tiles
-
-if TYPE_CHECKING:
-    from aeroedge.runtime.cpu import CpuPipeline
-    from aeroedge.runtime.cuda.pipeline import CudaPipeline
 
 Image = TypeVar("Image")
 
@@ -47,7 +44,7 @@ class Detector:
         self.manifest = folder.manifest
         self.class_names = folder.manifest.contract.head.class_names
         self.backend = backend or folder.manifest.backend
-        self._pipeline: CpuPipeline | CudaPipeline | None = open_pipeline(folder, backend, options, tile)
+        self._pipeline: Pipeline | None = open_pipeline(folder, backend, options, tile)
         self.uses_cuda_graph = self._pipeline.uses_cuda_graph
 
     def __call__(self, image: Any) -> Detections:
@@ -115,7 +112,7 @@ class Detector:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open(self) -> "CpuPipeline | CudaPipeline":
+    def _open(self) -> Pipeline:
         if (pipeline := self._pipeline) is None:
             raise EngineError("This Detector is closed. Use it inside its `with` block, or make a new one.")
         return pipeline

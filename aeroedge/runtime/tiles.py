@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
 from math import ceil
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,11 +11,8 @@ from aeroedge.core.boxes import paired_ious, pairs_along_x, survivors
 from aeroedge.core.contract import Contract
 from aeroedge.core.detections import Detections
 from aeroedge.core.frame import Frame
+from aeroedge.runtime.backends.base import Pipeline
 from aeroedge.runtime.decode import DecodeOptions
-
-if TYPE_CHECKING:
-    from aeroedge.runtime.cpu import CpuPipeline
-    from aeroedge.runtime.cuda.pipeline import CudaPipeline
 
 MIN_OVERLAP = 0.2  # of a tile's side
 _EDGE_PX = 3  # a box that ends this near a seam is taken for a piece of its object
@@ -24,9 +20,7 @@ _SAME_IOU = 0.5
 _BOXES_PER_DETECTION = 4  # going into the merge, which bounds its time
 
 
-def detect_in_tiles(
-    pipeline: "CpuPipeline | CudaPipeline", contract: Contract, options: DecodeOptions, frame: Frame
-) -> Detections:
+def detect_in_tiles(pipeline: Pipeline, contract: Contract, options: DecodeOptions, frame: Frame) -> Detections:
     parts: list[Detections] = []
     pending: deque[Callable[[], list[Detections]]] = deque()
     with pipeline.resident(frame) as whole:

@@ -111,14 +111,12 @@ def _frames(source: str | Path | None, data: str | Path | None) -> tuple[list[Fr
     """They are held in memory, so that reading files is no part of any time."""
     if source or data:
         footage = open_files(source) if source else Images(tuple(one.path for one in read_dataset(data or "").samples))
-        frames = [
-            replace(x, planes=tuple(plane.copy() for plane in x.planes), source=None) for x in footage.sample(_FRAMES)
-        ]
+        frames = [replace(frame.copied(), source=None) for frame in footage.sample(_FRAMES)]
         origin = f"from {as_utf8(Path(source or data or '').resolve().name)}"
     else:
         frames = [as_frame(scene.image) for scene in generate_flight(_FRAMES, _GENERATED_HW, seed=0)]
         origin = "of a generated flight; for real ones, pass --source"
-    sizes = sorted({f"{one.planes[0].shape[1]}x{one.planes[0].shape[0]} {one.pixel_format.upper()}" for one in frames})
+    sizes = sorted({f"{one.size_hw[1]}x{one.size_hw[0]} {one.pixel_format.upper()}" for one in frames})
     return frames, f"{len(frames)} ({', '.join(sizes)}) {origin}"
 
 

@@ -23,7 +23,7 @@ def test_the_commands_own_options_go_before_a_recipe_as_people_save_it(onnx_file
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("speed = 1", "unknown field"), ('batch = "2"', "int"), ("= 1", "line 1")]
+    ("text", "message"), [("speed = 1", "unknown field"), ('batch = "two"', "int"), ("= 1", "line 1")]
 )
 def test_bad_recipes(text, message):
     Path("bad.toml").write_text(text)

@@ -8,14 +8,13 @@ from aeroedge.core.errors import DeviceError, EngineError, InputError, require
 from aeroedge.core.manifest import BLOB, MODEL, Backend, EngineFolder
 from aeroedge.runtime import machine
 from aeroedge.runtime.backends import openvino
-from aeroedge.runtime.backends.base import DeviceNetwork, HostNetwork
+from aeroedge.runtime.backends.base import DeviceNetwork, HostNetwork, Pipeline
 from aeroedge.runtime.cpu import CpuPipeline, CpuPool
 from aeroedge.runtime.decode import DecodeOptions
 from aeroedge.runtime.graph_files import stored_graph
 
 if TYPE_CHECKING:
     from aeroedge.runtime.cuda.driver import Device
-    from aeroedge.runtime.cuda.pipeline import CudaPipeline
 
 CPU_BACKENDS = ("onnxruntime", "openvino", "torch")
 
@@ -27,7 +26,7 @@ def check_backend(backend: str) -> None:
 
 def open_pipeline(
     folder: EngineFolder, backend: Backend | None, options: DecodeOptions, tile: bool = False
-) -> "CpuPipeline | CudaPipeline":
+) -> Pipeline:
     manifest = folder.manifest
     if backend is None and manifest.cpu_fallback and machine.has_nvidia_gpu():
         raise EngineError(

@@ -114,16 +114,14 @@ class CudaPipeline:
                 owner.callback(slots[-1].retire)
             self._residence = Residence(buffers, device)
             owner.callback(self._residence.retire)
-            self.close = weakref.finalize(self, release, context, owner.pop_all())
-        self.close.atexit = False  # by then PyCUDA may have destroyed a shared context; the driver frees it all
+            self._release = weakref.finalize(self, release, context, owner.pop_all())
+        self._release.atexit = False  # by then PyCUDA may have destroyed a shared context; the driver frees it all
         self._slots = itertools.cycle(slots)
 
     def submit(self, *frames: Frame) -> Callable[[], list[Detections]]:
-        """Start on up to a batch of frames. The returned call waits for their detections."""
         return next(self._slots).submit(frames)
 
     def resident(self, frame: Frame) -> AbstractContextManager[Frame]:
-        """The frame where the kernels read it, so that any number of crops of it can be submitted with no copy."""
         return self._residence.holding(frame)
 
     def lend_planes(self, pixel_format: PixelFormat, size_hw: tuple[int, int]) -> tuple[np.ndarray, ...]:
@@ -132,3 +130,6 @@ class CudaPipeline:
             memory = PinnedMemory(self._context, sum(map(prod, shapes)))
         np.asarray(memory).fill(0)
         return memory.planes(shapes)
+
+    def close(self) -> None:
+        self._release()
