@@ -46,6 +46,7 @@ class LiveSource:
         if on_jetson and not self._address.ends_in_rgb and gstreamer.has_element("nvvidconv"):
             self.memory = IN_PLACE if zero_copy else ONE_COPY
         self.decoder: str | None = None
+        self.gaps = 0  # how often it has been lost, whether or not it came back
         self.why_copied = "GStreamer has no nvvidconv" if self.memory == HOST else ""
         self.stop, self.until_s = stop or threading.Event(), math.inf
 
@@ -80,6 +81,7 @@ class LiveSource:
                 if handover.count > count:
                     _log.warning("Lost %s (%s). Rejoining.", self.name, cause)
                     handover.lose()
+                    self.gaps += 1
                 time.sleep(_RETRY_S)
         except Exception as error:  # it is raised again in the reader's thread
             failure = error

@@ -52,7 +52,6 @@ class DetectSummary:
         self.frames += 1
         self.truncated_frames += found.truncated
         self.dropped_frames += frame.dropped
-        self.gaps += frame.gap_s > 0
         self.by_class.update(class_names[class_id] for class_id in found.class_id.tolist())
         if found.tracker_id is not None:
             self.tracks = int(found.tracker_id.max(initial=self.tracks))
@@ -128,6 +127,7 @@ def detect(
             progress("Detecting", summary.frames, len(files) if files else None)
             if stop.is_set() or (duration_s and (frame.time_s or 0) >= duration_s):
                 break
+        summary.gaps = 0 if files else live.gaps
         if faults and not summary.frames:
             raise InputError(faults[0])
     summary.elapsed_s = time.perf_counter() - started
