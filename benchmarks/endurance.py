@@ -28,12 +28,13 @@ def main():
     parser.add_argument("engine", type=Path)
     parser.add_argument("--frames", type=int, default=100_000)
     parser.add_argument("--confidence", type=float, default=0.25)
-    arguments, process, memory_mb = parser.parse_args(), psutil.Process(), {}
+    arguments, process, memory_mb = parser.parse_args(), psutil.Process(), []
     total = SETTLED_AT + arguments.frames
 
     def watch(_, done, __):
-        if done in (SETTLED_AT, total):
-            memory_mb[done] = process.memory_info().rss / 1e6
+        if done >= SETTLED_AT and done % 100 == 0:
+            memory = process.memory_info()
+            memory_mb.append((memory.rss - memory.shared) / 1e6)  # less the libraries' pages, which the system may drop
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -51,8 +52,8 @@ def main():
             video_start=1,
             progress=watch,
         )
-    added_mb = memory_mb[total] - memory_mb[SETTLED_AT]
-    print(f"{arguments.frames} frames added {added_mb:.1f} MB. {summary.located} positions, {summary.tracks} tracks.")
+    tenths = " ".join(f"{np.median(part):.1f}" for part in np.array_split(memory_mb, 10))
+    print(f"{summary.located} positions in {summary.tracks} tracks. Median MB in each tenth of the frames: {tenths}")
 
 
 if __name__ == "__main__":

@@ -128,7 +128,8 @@ def test_a_hundred_cameras_opened_and_closed_leave_nothing_behind(cpu_engine):
     def cycle():
         with Detector(cpu_engine) as detector:
             assert len(list(itertools.islice(detector.stream(LiveSource(LIVE)), 2))) == 2
-        return process.memory_info().rss, process.num_fds(), threading.active_count()
+        memory = process.memory_info()
+        return memory.rss - memory.shared, process.num_fds(), threading.active_count()
 
     process = psutil.Process()
     before = [cycle() for _ in range(10)][-1]
