@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 $(if $(ALL),--all)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT := libgirepository1.0-dev libcairo2-dev gir1.2-gst-plugins-base-1.0 gir1.2-gst-rtsp-server-1.0 gstreamer1.0-libav \
        $(addprefix gstreamer1.0-plugins-,base good bad ugly)
