@@ -1,12 +1,9 @@
 """Odd pictures, odd paths, full disks, and files that point elsewhere."""
 
 import json
-import resource
 import shutil
-import signal
 import struct
 import zlib
-from contextlib import contextmanager
 from pathlib import Path
 
 import cv2
@@ -19,6 +16,7 @@ from aeroedge import Detector, EngineError, InputError, ModelError, build_engine
 from aeroedge.compiler import simplify
 from aeroedge.core.files import sha256_of
 from aeroedge.video.sinks import video_sink
+from tests.support.disks import room_for
 from tests.support.pictures import scene
 
 
@@ -71,17 +69,6 @@ def test_spaces_and_other_scripts_in_every_path(onnx_file, val):
     assert json.loads((folder / "é.jsonl").read_text())["source"] == str(folder / "a: 片 %d.mp4")
     assert len(open_source(folder / "b: 片.mp4")) == len(open_source(folder / "图")) == 1
     assert evaluate(engine, data).map50 > 0.5
-
-
-@contextmanager
-def room_for(size_bytes):
-    limit, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, limit[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limit)
-        signal.signal(signal.SIGXFSZ, handler)
 
 
 def test_a_full_disk_is_named_and_leaves_what_was_there(cpu_engine, onnx_file, frames_folder):

@@ -9,9 +9,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from aeroedge.core.errors import DeviceError, InputError, first_line, require
+from aeroedge.core.errors import DeviceError, InputError, first_line
 from aeroedge.core.frame import Frame
 from aeroedge.runtime import machine
+from aeroedge.runtime.backends.select import open_device
 from aeroedge.video import gstreamer
 from aeroedge.video.addresses import parse_address, redacted
 from aeroedge.video.handover import Handover
@@ -123,10 +124,10 @@ class LiveSource:
     def _reader(self) -> Callable[[Any], Frame]:
         if self.memory != IN_PLACE:
             return host_frame
-        require("cuda.bindings.driver", "cuda12")
+        device = open_device("torch-cuda")  # in the primary context
         from aeroedge.video.nvmm import SurfaceReader
 
-        return SurfaceReader()
+        return SurfaceReader(device.context)
 
     def _may_pass(self, message: Any) -> bool:
         """A camera on the network may still be starting; a wrong login or path will stay wrong."""

@@ -16,7 +16,7 @@ from cuda.bindings import driver as cu
 from aeroedge.core.errors import DeviceError
 from aeroedge.core.frame import ColorMatrix, Frame, plane_shapes
 from aeroedge.runtime.cuda.arrays import View
-from aeroedge.runtime.cuda.driver import Device, call, current, release
+from aeroedge.runtime.cuda.driver import call, current, release
 from aeroedge.video.gstreamer import MappedBuffer
 
 LIBRARY = "libnvbufsurface.so.1.0.0"
@@ -56,8 +56,8 @@ class _Surface(ctypes.Structure):
 class SurfaceReader:
     """Raises DeviceError wherever this board differs from what is expected, so that its caller can copy instead."""
 
-    def __init__(self) -> None:
-        self._context = Device(share_current_context=False).context
+    def __init__(self, context: int) -> None:
+        self._context = context
         try:
             self._library = ctypes.CDLL(LIBRARY)
         except OSError as error:

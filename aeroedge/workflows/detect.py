@@ -98,12 +98,10 @@ def detect(
         raise InputError("--geojson needs --pose and --camera, since only DJI photos carry their own pose.")
     tracker, faults = Tracker() if track or (geojson and is_video) else None, list[str]()
     with ExitStack() as owner:
-        locator, delay_s = None, 0.0
+        locator, lens = None, read_camera(camera) if camera else None
         if pose or geojson or (camera and not is_video):
-            locator = Locator(pose, camera, ground_height_m=ground_height_m, video_start=video_start)
+            locator = Locator(pose, lens, ground_height_m=ground_height_m, video_start=video_start)
             owner.enter_context(locator)
-        if camera:
-            delay_s = read_camera(camera).video_delay_s
         detector = owner.enter_context(
             Detector(engine, confidence=confidence, iou=iou, max_detections=max_detections, backend=backend, tile=tile)
         )
@@ -120,7 +118,7 @@ def detect(
         for frame, found in results:
             found = tracker(found, frame.time_s) if tracker else found
             found = locator(frame, found) if locator else found
-            stamp = Stamp.of(frame, delay_s)
+            stamp = Stamp.of(frame, lens.video_delay_s if lens else 0.0)
             for sink in sinks:
                 sink(frame, stamp, found)
             summary.count(frame, found, names)

@@ -3,8 +3,6 @@ import gc
 import itertools
 import json
 import os
-import resource
-import signal
 import threading
 import time
 from contextlib import closing
@@ -23,6 +21,7 @@ from aeroedge.video.background import Background
 from aeroedge.video.growing import GrowingJsonl
 from aeroedge.video.samples import FORMATS
 from aeroedge.workflows import outputs
+from tests.support.disks import room_for
 
 needs_gstreamer = pytest.mark.usefixtures("with_gstreamer")
 LIVE = "gst:videotestsrc is-live=true ! video/x-raw,width=64,height=48,framerate=200/1"
@@ -150,17 +149,12 @@ def test_a_stuck_output_costs_its_own_frames_and_never_holds_the_cameras(cpu_eng
 
 def test_a_full_disk_leaves_whole_lines_and_writing_resumes_with_room():
     stamp, writer = Stamp.of(Frame((None,))), GrowingJsonl(Path("out.jsonl"), [])
-    limit, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     with closing(Background("out.jsonl", writer, 100, lossless=False)) as sink:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (200, limit[1]))
-        try:
+        with room_for(200):
             for index in range(3):
                 sink.offer(lambda index=index: (stamp._replace(frame=index), NOTHING))
             while not sink.failure:
                 time.sleep(0.01)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limit)
-            signal.signal(signal.SIGXFSZ, handler)
         sink.offer(lambda: (stamp._replace(frame=9), NOTHING))
     assert [json.loads(line)["frame"] for line in Path("out.jsonl").read_text().splitlines()] == [0, 1, 9]
     assert (sink.left_out, sink.failure) == (1, os.strerror(errno.EFBIG))
