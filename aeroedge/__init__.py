@@ -16,9 +16,9 @@ from aeroedge.video.sources import open_source
 if TYPE_CHECKING:
     from aeroedge.benchmark.telemetry.tegrastats import read_tegrastats
     from aeroedge.compiler.build import build_engine
-    from aeroedge.compiler.calibration import calibrate
     from aeroedge.compiler.export import export
-    from aeroedge.compiler.options import ModelOptions
+    from aeroedge.compiler.importing.options import ModelOptions
+    from aeroedge.compiler.int8.calibration import calibrate
     from aeroedge.compiler.recipe import read_recipe
     from aeroedge.data.folder import read_dataset
     from aeroedge.flight.camera import Camera
@@ -78,11 +78,11 @@ _LAZY = {
     "Camera": "flight.camera",
     "LiveSource": "video.live",
     "Locator": "flight.locator",
-    "ModelOptions": "compiler.options",
+    "ModelOptions": "compiler.importing.options",
     "Tracker": "flight.tracker",
     "benchmark_engines": "workflows.benchmarking",
     "build_engine": "compiler.build",
-    "calibrate": "compiler.calibration",
+    "calibrate": "compiler.int8.calibration",
     "demo": "workflows.demo",
     "detect": "workflows.detect",
     "doctor": "workflows.doctor",

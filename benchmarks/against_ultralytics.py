@@ -19,10 +19,10 @@ import onnx
 import aeroedge
 from aeroedge.benchmark.timing import time_interleaved
 from aeroedge.compiler import graphs
-from aeroedge.compiler.copies import without_splits
-from aeroedge.compiler.int8_layers import between_stem_and_head
-from aeroedge.compiler.source import load_source
-from aeroedge.compiler.sparse import cells_to_keep, to_sparse
+from aeroedge.compiler.importing.source import load_source
+from aeroedge.compiler.int8.layers import between_stem_and_head
+from aeroedge.compiler.rewrites.sparse_head import cells_to_keep, to_sparse
+from aeroedge.compiler.rewrites.splits import without_splits
 from aeroedge.core.frame import as_frame
 from aeroedge.core.progress import silent
 from aeroedge.evaluation.classes import map_classes

@@ -50,7 +50,7 @@ FAULTS = {
         "runtime/cuda/test_program.py::test_no_kernel_reads_or_writes_out_of_bounds",
     ),
     "an FP16 overflow": (
-        "compiler/half.py",
+        "compiler/rewrites/fp16.py",
         "not peak <= _LARGEST",
         "not peak <= _LARGEST * 1000",
         "compiler/test_precision.py::test_layers_near_fp16s_limit_stay_fp32_and_the_rest_do_not",
@@ -62,7 +62,7 @@ FAULTS = {
         "compiler/test_tensorrt_builder.py::test_each_version_builds_strongly_typed_and_runs",
     ),
     "a misspelt TensorRT property": (
-        "compiler/tensorrt_builder.py",
+        "compiler/targets/tensorrt.py",
         "layer.precision =",
         "layer.precison =",
         "compiler/test_tensorrt_builder.py::test_10_x_falls_back_to_weak_typing_and_records_it",

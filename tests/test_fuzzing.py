@@ -22,7 +22,7 @@ from aeroedge import (
     read_recipe,
     read_tegrastats,
 )
-from aeroedge.compiler.table import size_of_table
+from aeroedge.compiler.int8.table import size_of_table
 from aeroedge.flight.camera import read_camera
 from aeroedge.video.addresses import parse_address, redacted
 from tests.support import aircraft

@@ -15,7 +15,7 @@ import safetensors.torch
 
 import aeroedge
 from aeroedge.cli.main import main
-from aeroedge.compiler import source
+from aeroedge.compiler.importing import source
 from aeroedge.data.formats.visdrone import CLASS_NAMES
 from aeroedge.models.catalog import STARTER_FILE
 from aeroedge.video.sinks import video_sink

@@ -13,7 +13,7 @@ from aeroedge.cli.options import numbers, size_hw_of
 from aeroedge.core.errors import InputError
 
 if TYPE_CHECKING:
-    from aeroedge.compiler.options import ModelOptions
+    from aeroedge.compiler.importing.options import ModelOptions
 
 
 def _option(help_text: str, metavar: str, *names: str) -> Any:
@@ -37,7 +37,7 @@ def _parse(
         bool | None, _option("Whether the head needs NMS (read from the graph).", "", "--nms/--no-nms")
     ] = None,
 ) -> "ModelOptions":
-    from aeroedge.compiler.options import ModelOptions
+    from aeroedge.compiler.importing.options import ModelOptions
 
     fields: dict[str, Any] = {
         "long_side" if size and size.strip().isdecimal() else "size_hw": size and _size(size),

@@ -9,17 +9,17 @@ from typing import Literal, get_args
 import msgspec
 import numpy as np
 
-from aeroedge.compiler.calibration import check_method
 from aeroedge.compiler.candidates import HeadChoice, choose_engine, list_candidates
-from aeroedge.compiler.check import vet_engine
 from aeroedge.compiler.defaults import DEFAULT_MAX_FRAMES, DEFAULT_WORKSPACE_MB
 from aeroedge.compiler.evidence import gather_evidence
-from aeroedge.compiler.gate import Judge
-from aeroedge.compiler.options import ModelOptions
+from aeroedge.compiler.gate.accuracy import AccuracyGate
+from aeroedge.compiler.gate.outputs import vet_engine
+from aeroedge.compiler.importing.options import ModelOptions
+from aeroedge.compiler.importing.source import load_source, name_of
+from aeroedge.compiler.int8.calibration import check_method
 from aeroedge.compiler.precision import Planner
-from aeroedge.compiler.source import load_source, name_of
-from aeroedge.compiler.target import Target, choose_target
-from aeroedge.compiler.tensorrt_builder import PlanBuilder, default_timing_cache
+from aeroedge.compiler.targets.choose import Target, choose_target
+from aeroedge.compiler.targets.tensorrt import PlanBuilder, default_timing_cache
 from aeroedge.compiler.writer import FolderWriter
 from aeroedge.core.contract import MAX_BATCH
 from aeroedge.core.errors import InputError
@@ -88,27 +88,27 @@ def build_engine(
         evidence = gather_evidence(
             source, options, frames, labelled, rebuilt, max_frames, method, output / TABLE, progress
         )
-        source, trial = evidence.source, evidence.trial
-        judge = Judge(source, trial, classes, progress) if trial else None
-        counts = [*evidence.busiest_cells, *([judge.busiest_cells] if judge else [])]
+        source, gate_frames = evidence.source, evidence.gate_frames
+        accuracy = AccuracyGate(source, gate_frames, classes, progress) if gate_frames else None
+        counts = [*evidence.busiest_cells, *([accuracy.busiest_cells] if accuracy else [])]
         busiest_cells = tuple(np.max(np.array(counts), axis=0).tolist()) if counts else ()
         candidates = list_candidates(target, head, evidence, bool(busiest_cells))
         (scratch := draft / "candidates").mkdir()
         planner = Planner(source, evidence.table, busiest_cells, batch, bool(labelled))
         write = FolderWriter(name, planner, target, builder, scratch).write
-        vet = partial(vet_engine, evidence=evidence, judge=judge, progress=progress)
-        chosen = choose_engine(candidates, write, vet, next(trial.sample(1)) if trial else None, progress)
+        vet = partial(vet_engine, evidence=evidence, accuracy=accuracy, progress=progress)
+        chosen = choose_engine(candidates, write, vet, next(gate_frames.sample(1)) if gate_frames else None, progress)
         for path in chosen.path.iterdir():
             path.rename(draft / path.name)
         shutil.rmtree(scratch)
         sha256 = dict(chosen.manifest.sha256)
-        if trial and check_frames:
-            trial.save(draft, source)
+        if gate_frames and check_frames:
+            gate_frames.save(draft, source)
             sha256 |= {name: sha256_of(draft / name) for name in (CHECK_FRAMES, CHECK_BOXES)}
         manifest = msgspec.structs.replace(
             chosen.manifest,
             sha256=sha256,
-            kept_by_reshaping=judge.share_kept_by_reshaping() if judge else None,
+            kept_by_reshaping=accuracy.share_kept_by_reshaping() if accuracy else None,
             build_s=round(time.perf_counter() - started, 1),
         )
         (draft / MANIFEST).write_bytes(to_json(manifest))

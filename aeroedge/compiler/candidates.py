@@ -9,7 +9,7 @@ import numpy as np
 
 from aeroedge.benchmark.timing import time_engines
 from aeroedge.compiler.evidence import Evidence
-from aeroedge.compiler.target import Target
+from aeroedge.compiler.targets.choose import Target
 from aeroedge.core.errors import InputError, ModelError, first_line
 from aeroedge.core.manifest import Attempt, Backend, EngineFolder, Gate, Precision
 from aeroedge.core.progress import Progress
@@ -24,16 +24,16 @@ class Candidate(NamedTuple):
     backend: Backend
     precision: Precision
     sparse: bool
-    bold: bool = False  # INT8 with fewer layers returned to float
+    aggressive: bool = False  # INT8 with fewer layers returned to float
 
     def __str__(self) -> str:
         on = " on OpenVINO" * (self.backend == "openvino")
-        return f"{'bold ' * self.bold}{self.precision.upper()}{on}, {'sparse' if self.sparse else 'dense'}"
+        return f"{'aggressive ' * self.aggressive}{self.precision.upper()}{on}, {'sparse' if self.sparse else 'dense'}"
 
 
 def list_candidates(target: Target, head: HeadChoice, evidence: Evidence, sized: bool) -> list[Candidate]:
     """Simplest first. What the user has not asked for is tried only where it can be both timed and gated."""
-    table, trial = evidence.table, evidence.trial
+    table, gate_frames = evidence.table, evidence.gate_frames
     if target.precision == "int8" and not table:
         raise InputError(
             "INT8 needs calibration at this input size. Pass --calibration with a folder of images, a video, "
@@ -43,16 +43,20 @@ def list_candidates(target: Target, head: HeadChoice, evidence: Evidence, sized:
         raise InputError(
             "A sparse head is sized from real frames, and needs a model with strides. Pass --calibration or --val."
         )
-    explores = bool(trial) and bool(target.gpu or not target.library)
+    explores = bool(gate_frames) and bool(target.gpu or not target.library)
     kinds = [(target.backend, target.precision), *(target.alternatives if explores else ())]
     heads = [False, True] if head == "auto" and explores and sized else [head == "sparse"]
-    labelled = bool(trial and trial.labelled)  # only labels show a loss as small as 1%
+    labelled = bool(gate_frames and gate_frames.labelled)  # only labels show a loss as small as 1%
     candidates = []
     for backend, precision in kinds:
         if precision != "int8" or (table and (labelled or target.precision == "int8")):
             # A TensorRT build takes minutes on a Jetson, so it gets no second INT8.
-            tries_bold = precision == "int8" and backend == "openvino" and labelled and table and not table.tuned
-            candidates += [Candidate(backend, precision, x, bold) for bold in {False, bool(tries_bold)} for x in heads]
+            tries_aggressive = precision == "int8" and backend == "openvino" and labelled and table and not table.tuned
+            candidates += [
+                Candidate(backend, precision, x, aggressive)
+                for aggressive in {False, bool(tries_aggressive)}
+                for x in heads
+            ]
     return candidates
 
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aeroedge.compiler import graphs
-from aeroedge.compiler.calibration import measure_table
-from aeroedge.compiler.calibration_data import CalibrationData
-from aeroedge.compiler.int8_layers import between_stem_and_head
-from aeroedge.compiler.options import ModelOptions
-from aeroedge.compiler.ranges import METHODS
-from aeroedge.compiler.source import Source
-from aeroedge.compiler.table import CalibrationTable, is_table, read_table, size_of_table
-from aeroedge.compiler.trial import Trial
+from aeroedge.compiler.gate.frames import GateFrames
+from aeroedge.compiler.importing.options import ModelOptions
+from aeroedge.compiler.importing.source import Source
+from aeroedge.compiler.int8.calibration import measure_table
+from aeroedge.compiler.int8.frames import CalibrationData
+from aeroedge.compiler.int8.layers import between_stem_and_head
+from aeroedge.compiler.int8.ranges import METHODS
+from aeroedge.compiler.int8.table import CalibrationTable, is_table, read_table, size_of_table
 from aeroedge.core.errors import InputError
 from aeroedge.core.manifest import CHECK_FRAMES, TABLE, EngineFolder
 from aeroedge.core.progress import Progress
@@ -25,7 +25,7 @@ class Evidence:
     source: Source
     table: CalibrationTable | None
     data: CalibrationData | None
-    trial: Trial | None
+    gate_frames: GateFrames | None
     busiest_cells: list[tuple[int, ...]]  # as earlier frames had them: calibration's, or the last build's
 
 
@@ -50,7 +50,7 @@ def gather_evidence(
     if not calibration and same_size and TABLE in same_size.manifest.sha256:
         calibration = same_size.file(TABLE)
 
-    table, data, trial = None, None, None
+    table, data, gate_frames = None, None, None
     needed = [x.inputs[0].name for x in between_stem_and_head(graphs.to_graph(source.model))] if calibration else []
     if calibration and frames:
         data = CalibrationData(frames, calibration, source.contract.input, max_frames)
@@ -65,13 +65,13 @@ def gather_evidence(
         found = f"the table's ranges are by {table.method}" if table else "there is no calibration"
         raise InputError(f"--method is {method}, but {found}. Pass --calibration with a folder of images or a video.")
     if val:
-        trial = Trial(f"{len(val.samples)} labelled images", labelled=val)
+        gate_frames = GateFrames(f"{len(val.samples)} labelled images", labelled=val)
     elif data and (held_out := data.held_out()):
-        trial = Trial(f"{len(held_out)} frames held out of calibration", unlabelled=held_out)
+        gate_frames = GateFrames(f"{len(held_out)} frames held out of calibration", unlabelled=held_out)
     elif rebuilt and CHECK_FRAMES in rebuilt.manifest.sha256:
-        trial = Trial.from_folder(rebuilt, source.contract)
+        gate_frames = GateFrames.from_folder(rebuilt, source.contract)
     busiest = [table and table.busiest_cells, same_size and same_size.manifest.busiest_cells]
-    return Evidence(source, table, data, trial, [counts for counts in busiest if counts])
+    return Evidence(source, table, data, gate_frames, [counts for counts in busiest if counts])
 
 
 def _size_hw(source: Source) -> tuple[int, int]:

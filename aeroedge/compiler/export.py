@@ -7,8 +7,8 @@ import onnx
 
 from aeroedge.compiler import graphs
 from aeroedge.compiler.graphs import add_node
-from aeroedge.compiler.options import ModelOptions, metadata_of, write_metadata
-from aeroedge.compiler.source import Source, load_source
+from aeroedge.compiler.importing.options import ModelOptions, metadata_of, write_metadata
+from aeroedge.compiler.importing.source import Source, load_source
 from aeroedge.core.contract import Contract
 from aeroedge.core.files import refuse_overwriting, whole_file
 from aeroedge.core.progress import Progress, silent

@@ -5,17 +5,18 @@ from functools import cached_property
 
 import onnx
 
-from aeroedge.compiler import graphs, sparse
-from aeroedge.compiler.activations import measure_peaks
-from aeroedge.compiler.batch import to_batch
+from aeroedge.compiler import graphs
 from aeroedge.compiler.candidates import Candidate
-from aeroedge.compiler.copies import without_splits
-from aeroedge.compiler.exactness import check_exact
-from aeroedge.compiler.half import layers_out_of_range, to_float16
-from aeroedge.compiler.int8_layers import choose_layers, int8_share, learned_convolutions
-from aeroedge.compiler.quantize import Int8Layer, with_int8
-from aeroedge.compiler.source import Source
-from aeroedge.compiler.table import CalibrationTable
+from aeroedge.compiler.importing.source import Source
+from aeroedge.compiler.int8.activations import measure_peaks
+from aeroedge.compiler.int8.layers import choose_layers, int8_share, learned_convolutions
+from aeroedge.compiler.int8.qdq import Int8Layer, with_int8
+from aeroedge.compiler.int8.table import CalibrationTable
+from aeroedge.compiler.rewrites import sparse_head
+from aeroedge.compiler.rewrites.batch import to_batch
+from aeroedge.compiler.rewrites.exactness import check_exact
+from aeroedge.compiler.rewrites.fp16 import layers_out_of_range, to_float16
+from aeroedge.compiler.rewrites.splits import without_splits
 from aeroedge.core.contract import Contract
 from aeroedge.core.errors import ModelError
 from aeroedge.core.manifest import Precision
@@ -55,12 +56,12 @@ class Planner:
         model, contract = self._rewritten(out_of_range)
         graph = graphs.to_graph(model)
         keep_fp32 = {*out_of_range, *(node.name for node in graphs.tail(graph))}
-        layers = self.int8_layers(graph, candidate.bold) if candidate.precision == "int8" else {}
+        layers = self.int8_layers(graph, candidate.aggressive) if candidate.precision == "int8" else {}
         convolutions = len(learned_convolutions(graph))
         if candidate.sparse:
-            model, contract = sparse.to_sparse(model, contract, self._kept_cells)
+            model, contract = sparse_head.to_sparse(model, contract, self._kept_cells)
             graph = graphs.to_graph(model)
-            in_fp32 = (sparse.DECODING, sparse.PATCHES) if out_of_range else sparse.DECODING
+            in_fp32 = (sparse_head.DECODING, sparse_head.PATCHES) if out_of_range else sparse_head.DECODING
             keep_fp32.update(node.name for node in graph.nodes if node.name.startswith(in_fp32))
         return PrecisionPlan(
             candidate.precision,
@@ -73,9 +74,11 @@ class Planner:
             frozenset(keep_fp32),
         )
 
-    def int8_layers(self, graph: graphs.Graph, bold: bool = False) -> dict[str, Int8Layer]:
+    def int8_layers(self, graph: graphs.Graph, aggressive: bool = False) -> dict[str, Int8Layer]:
         if self.table and (
-            layers := choose_layers(graph, self.table, self._out_of_range, labelled=self.labelled, bold=bold)
+            layers := choose_layers(
+                graph, self.table, self._out_of_range, labelled=self.labelled, aggressive=aggressive
+            )
         ):
             return layers
         raise ModelError("The model has no convolution that is safe to quantize. Use --precision fp16.")
@@ -90,7 +93,7 @@ class Planner:
 
     @cached_property
     def _kept_cells(self) -> tuple[int, ...]:
-        return sparse.cells_to_keep(self.source.model, self.source.contract, self.busiest_cells)
+        return sparse_head.cells_to_keep(self.source.model, self.source.contract, self.busiest_cells)
 
     @cached_property
     def _out_of_range(self) -> tuple[str, ...]:

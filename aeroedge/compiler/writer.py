@@ -8,11 +8,11 @@ from pathlib import Path
 import onnx
 
 from aeroedge.compiler.candidates import Candidate
-from aeroedge.compiler.options import metadata_of
+from aeroedge.compiler.importing.options import metadata_of
+from aeroedge.compiler.int8.table import table_bytes
 from aeroedge.compiler.precision import Planner, PrecisionPlan
-from aeroedge.compiler.table import table_bytes
-from aeroedge.compiler.target import Target
-from aeroedge.compiler.tensorrt_builder import PlanBuilder
+from aeroedge.compiler.targets.choose import Target
+from aeroedge.compiler.targets.tensorrt import PlanBuilder
 from aeroedge.core.errors import ModelError
 from aeroedge.core.files import sha256_of, to_json
 from aeroedge.core.manifest import BLOB, MANIFEST, MODEL, PLAN, SOURCE, TABLE, EngineFolder, Manifest, Plan

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from aeroedge.compiler import graphs
-from aeroedge.compiler.calibration import check_method, measure_table, source_and_frames
-from aeroedge.compiler.calibration_data import CalibrationData
 from aeroedge.compiler.defaults import DEFAULT_MAX_FRAMES, DEFAULT_TUNING_STEPS
-from aeroedge.compiler.options import ModelOptions
-from aeroedge.compiler.precision import Planner
-from aeroedge.compiler.quantize import (
+from aeroedge.compiler.importing.options import ModelOptions
+from aeroedge.compiler.importing.source import Source
+from aeroedge.compiler.int8.calibration import check_method, measure_table, source_and_frames
+from aeroedge.compiler.int8.frames import CalibrationData
+from aeroedge.compiler.int8.qdq import (
     INT8_MAX,
     Int8Layer,
     bias_of,
@@ -29,9 +29,9 @@ from aeroedge.compiler.quantize import (
     weight_scales,
     with_int8,
 )
-from aeroedge.compiler.sensitivity import ErrorMeter
-from aeroedge.compiler.source import Source
-from aeroedge.compiler.table import CACHE_SUFFIX, CalibrationTable, TunedLayer, table_bytes
+from aeroedge.compiler.int8.sensitivity import ErrorMeter
+from aeroedge.compiler.int8.table import CACHE_SUFFIX, CalibrationTable, TunedLayer, table_bytes
+from aeroedge.compiler.precision import Planner
 from aeroedge.core.contract import IMAGES
 from aeroedge.core.errors import InputError
 from aeroedge.core.files import refuse_overwriting, whole_file

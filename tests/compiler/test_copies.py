@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from aeroedge.compiler.copies import without_splits
+from aeroedge.compiler.rewrites.splits import without_splits
 from aeroedge.runtime.backends.onnxruntime import cpu_network
 
 SILU = "gate = Sigmoid(c) [product] x = Mul(c, gate)"

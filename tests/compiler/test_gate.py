@@ -10,9 +10,9 @@ import pytest
 from aeroedge import Detections, InputError, ModelError, ModelOptions, build_engine, calibrate, evaluate
 from aeroedge.compiler import candidates
 from aeroedge.compiler.candidates import Candidate, choose_engine
-from aeroedge.compiler.gate import Judge
-from aeroedge.compiler.source import load_source
-from aeroedge.compiler.trial import Trial
+from aeroedge.compiler.gate.accuracy import AccuracyGate
+from aeroedge.compiler.gate.frames import GateFrames
+from aeroedge.compiler.importing.source import load_source
 from aeroedge.core.files import to_json
 from aeroedge.core.manifest import EngineFolder, Gate, Measure
 from aeroedge.core.progress import silent
@@ -24,12 +24,12 @@ from tests.support import models
 from tests.support.pictures import scene
 
 
-def gate_of(onnx_file, trial, harm):
+def gate_of(onnx_file, gate_frames, harm):
     """`harm` changes the float outputs, given the frame's number."""
     source, frames = load_source(onnx_file, None, None, silent), iter(range(99))
     classes = map_classes(models.CLASS_NAMES, models.CLASS_NAMES, None, ())
     network = cpu_network(source.model.SerializeToString())
-    return Judge(source, trial, classes, silent).judge(
+    return AccuracyGate(source, gate_frames, classes, silent).measure(
         lambda images: harm(next(frames), *network(images)), source.contract, ""
     )
 
@@ -55,13 +55,17 @@ def test_a_score_that_slips_across_the_threshold_costs_little_and_a_lost_box_all
     ],
 )
 def test_verdicts(onnx_file, val, labelled, harm, verdict, short):
-    trial = Trial("", labelled=read_dataset(val)) if labelled else Trial("", unlabelled=list(map(scene, range(8))))
-    gate = gate_of(onnx_file, trial, harm)
+    gate_frames = (
+        GateFrames("", labelled=read_dataset(val))
+        if labelled
+        else GateFrames("", unlabelled=list(map(scene, range(8))))
+    )
+    gate = gate_of(onnx_file, gate_frames, harm)
     assert (gate.verdict, {one.name for one in gate.measures if one.high < one.limit}) == (verdict, short)
 
 
 def test_too_few_frames_give_no_verdict(onnx_file):
-    gate = gate_of(onnx_file, Trial("2 frames", unlabelled=[scene(0), scene(1)]), lambda _, *outputs: outputs)
+    gate = gate_of(onnx_file, GateFrames("2 frames", unlabelled=[scene(0), scene(1)]), lambda _, *outputs: outputs)
     assert gate == Gate("inconclusive", "2 frames: too few frames or objects to tell", ())
 
 

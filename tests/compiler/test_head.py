@@ -7,7 +7,7 @@ import pytest
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from aeroedge import ModelError, ModelOptions, export
-from aeroedge.compiler.source import load_source
+from aeroedge.compiler.importing.source import load_source
 from aeroedge.core.contract import boxes_xyxy
 from aeroedge.core.progress import silent
 from aeroedge.runtime.backends.onnxruntime import cpu_network, open_session

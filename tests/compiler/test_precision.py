@@ -6,7 +6,7 @@ import pytest
 
 from aeroedge import Detector, ModelError, ModelOptions, build_engine
 from aeroedge.compiler import graphs, precision
-from aeroedge.compiler.half import to_float16, with_explicit_rounding
+from aeroedge.compiler.rewrites.fp16 import to_float16, with_explicit_rounding
 from aeroedge.runtime.backends.onnxruntime import cpu_network
 from aeroedge.runtime.backends.select import host_network
 from tests.support import models

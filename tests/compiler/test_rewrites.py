@@ -9,9 +9,9 @@ import pytest
 
 from aeroedge import Detector, InputError, ModelError, ModelOptions, build_engine, calibrate
 from aeroedge.compiler.graphs import add_node, probe_inputs, to_graph, to_model
-from aeroedge.compiler.reshape import reshape_input
-from aeroedge.compiler.source import load_source
-from aeroedge.compiler.sparse import cells_to_keep
+from aeroedge.compiler.importing.source import load_source
+from aeroedge.compiler.rewrites.reshape import reshape_input
+from aeroedge.compiler.rewrites.sparse_head import cells_to_keep
 from aeroedge.core.contract import Contract, Head, InputSpec
 from aeroedge.core.progress import silent
 from aeroedge.runtime.backends.onnxruntime import cpu_network

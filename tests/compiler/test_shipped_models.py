@@ -8,8 +8,8 @@ import torch
 
 from aeroedge import InputError, ModelError, ModelOptions, build_engine
 from aeroedge.compiler.graphs import probe_inputs
-from aeroedge.compiler.source import load_source, name_of
-from aeroedge.compiler.sparse import cells_to_keep
+from aeroedge.compiler.importing.source import load_source, name_of
+from aeroedge.compiler.rewrites.sparse_head import cells_to_keep
 from aeroedge.core.progress import silent
 from aeroedge.models.catalog import CATALOG, STARTER_FILE
 from aeroedge.models.checkpoint import Checkpoint, read_tensors

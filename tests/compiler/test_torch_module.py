@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from aeroedge import Detector, ModelError, ModelOptions, build_engine, export
-from aeroedge.compiler.torch_module import load_module
+from aeroedge.compiler.importing.torch_module import load_module
 from aeroedge.core.contract import grid_cells
 from aeroedge.runtime.backends.onnxruntime import open_session
 from tests.support.pictures import scene

@@ -3,7 +3,7 @@
 import numpy as np
 
 from aeroedge.compiler.graphs import probe_inputs
-from aeroedge.compiler.sparse import to_sparse
+from aeroedge.compiler.rewrites.sparse_head import to_sparse
 from aeroedge.core.contract import boxes_xyxy
 from aeroedge.runtime.backends.onnxruntime import cpu_network
 

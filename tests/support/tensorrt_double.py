@@ -14,7 +14,7 @@ from types import ModuleType
 import numpy as np
 import onnx
 
-from aeroedge.compiler.half import with_explicit_rounding
+from aeroedge.compiler.rewrites.fp16 import with_explicit_rounding
 from aeroedge.runtime.backends.onnxruntime import cpu_network
 from tests.support import libcuda
 from tests.support.simulated_gpu import CudaError

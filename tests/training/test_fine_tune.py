@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from aeroedge import InputError, build_engine, fine_tune
-from aeroedge.compiler.ranges import METHODS, least_squares_cut
+from aeroedge.compiler.int8.ranges import METHODS, least_squares_cut
 from aeroedge.training import fine_tune as tuning
 
 

@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from aeroedge.compiler import graphs
 from aeroedge.compiler.build import build_engine
-from aeroedge.compiler.options import ModelOptions
+from aeroedge.compiler.importing.options import ModelOptions
 from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import DeviceError

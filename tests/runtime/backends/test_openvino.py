@@ -26,7 +26,7 @@ def test_auto_times_it_and_tries_int8_only_with_labels(onnx_file, frames_folder,
 
     floats = ["FP32", "FP32 on OpenVINO", *["BF16 on OpenVINO"] * has_bf16]
     assert tried() == floats
-    assert tried(val=val) == [*floats, "INT8 on OpenVINO", "bold INT8 on OpenVINO"]
+    assert tried(val=val) == [*floats, "INT8 on OpenVINO", "aggressive INT8 on OpenVINO"]
     assert tried(val=val, backend="onnxruntime") == ["FP32"]
 
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 import numpy as np
 
 from aeroedge.compiler import graphs
-from aeroedge.compiler.copies import without_splits
-from aeroedge.compiler.quantize import Int8Layer, with_int8
-from aeroedge.compiler.source import Source
+from aeroedge.compiler.importing.source import Source
+from aeroedge.compiler.int8.qdq import Int8Layer, with_int8
+from aeroedge.compiler.rewrites.splits import without_splits
 from aeroedge.core.contract import boxes_xyxy, scores_of
 from aeroedge.core.errors import ModelError
 from aeroedge.core.progress import Progress

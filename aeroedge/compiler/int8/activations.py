@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 
 from aeroedge.compiler import graphs
-from aeroedge.compiler.calibration_data import CalibrationData
 from aeroedge.compiler.graphs import Graph, Tensor, add_node
-from aeroedge.compiler.ranges import Histogram
-from aeroedge.compiler.sparse import count_fired
+from aeroedge.compiler.int8.frames import CalibrationData
+from aeroedge.compiler.int8.ranges import Histogram
+from aeroedge.compiler.rewrites.sparse_head import count_active_cells
 from aeroedge.core.contract import Contract
 from aeroedge.core.errors import ModelError
 from aeroedge.core.progress import Progress
@@ -30,7 +30,7 @@ class Activations:
     peaks: dict[str, float]  # of every tensor
     busiest_cells: tuple[int, ...]
     busiest_frames: list[np.ndarray]
-    fired_in_them: int
+    active_cells_in_them: int
 
 
 def measure_activations(
@@ -55,7 +55,7 @@ def measure_activations(
         sums = [total + one.ravel() for total, one in zip(sums, means, strict=True)]
         for histogram, values in zip(histograms, halves, strict=True):
             histogram.add(values)
-        busiest_cells = np.maximum(busiest_cells, fired := count_fired(logits, contract))
+        busiest_cells = np.maximum(busiest_cells, fired := count_active_cells(logits, contract))
         busiest = heapq.nlargest(_KEPT_FRAMES, [*busiest, (fired.sum(), logits.max(), frames, images.copy())])
         progress("Calibrating", frames, data.count)
     progress("Calibrating", data.count, data.count)

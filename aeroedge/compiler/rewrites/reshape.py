@@ -13,7 +13,7 @@ import onnx
 from onnx import numpy_helper
 
 from aeroedge.compiler import graphs
-from aeroedge.compiler.options import metadata_of, write_metadata
+from aeroedge.compiler.importing.options import metadata_of, write_metadata
 from aeroedge.core.contract import IMAGES, Contract, dense_contract
 from aeroedge.core.errors import ModelError, first_line
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from aeroedge.compiler.source import Source
+from aeroedge.compiler.importing.source import Source
 from aeroedge.core.contract import Contract, InputSpec
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import require
@@ -25,7 +25,7 @@ _STORED_FRAMES = 16  # kept in the engine folder, for the next machine that buil
 
 
 @dataclass(frozen=True)
-class Trial:
+class GateFrames:
     """Either a labelled set, which is read as it is needed, or a few BGR images."""
 
     described: str
@@ -57,14 +57,14 @@ class Trial:
         np.savez(folder / CHECK_BOXES, *(np.c_[x.xyxy, x.confidence, x.class_id].astype(np.float32) for x in found))
 
     @staticmethod
-    def from_folder(folder: EngineFolder, contract: Contract) -> "Trial":
+    def from_folder(folder: EngineFolder, contract: Contract) -> "GateFrames":
         """Its stored boxes hold only for the size and the classes that it was built with."""
         images, expected = _read_frames(path := folder.file(CHECK_FRAMES)), []
         if CHECK_BOXES in folder.manifest.sha256 and folder.manifest.contract.dense() == contract:
             with np.load(folder.file(CHECK_BOXES)) as stored:
                 expected = [Detections(x[:, :4], x[:, 4], x[:, 5].astype(np.int32)) for x in stored.values()]
         described = f"the folder's {len(images)} check frames{' and their stored boxes' * bool(expected)}"
-        return Trial(described, unlabelled=images, stored_at=path, expected=expected)
+        return GateFrames(described, unlabelled=images, stored_at=path, expected=expected)
 
 
 def _read_frames(path: Path) -> list[np.ndarray]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from aeroedge.compiler.trial import shrunk
+from aeroedge.compiler.gate.frames import shrunk
 from aeroedge.core.contract import InputSpec
 from aeroedge.core.errors import InputError
 from aeroedge.core.files import sha256_of

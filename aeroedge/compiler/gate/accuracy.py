@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from aeroedge.compiler.source import Source
-from aeroedge.compiler.sparse import count_fired
-from aeroedge.compiler.trial import Trial
+from aeroedge.compiler.gate.frames import GateFrames
+from aeroedge.compiler.importing.source import Source
+from aeroedge.compiler.rewrites.sparse_head import count_active_cells
 from aeroedge.core.contract import Contract
 from aeroedge.core.detections import Detections
 from aeroedge.core.frame import as_frame
@@ -30,45 +30,48 @@ _RESAMPLES, _INTERVAL = 100, (5, 95)
 Ratios = Callable[[np.ndarray], np.ndarray]  # from a choice of frames to each measure's share of the float model's
 
 
-class Judge:
+class AccuracyGate:
     """It runs the float model once, however many engines it judges."""
 
-    def __init__(self, source: Source, trial: Trial, classes: ClassMap | None, progress: Progress) -> None:
-        """`classes` goes with a labelled trial."""
-        self._source, self._trial, self._progress = source, trial, progress
-        if trial.labelled and classes:
+    def __init__(self, source: Source, gate_frames: GateFrames, classes: ClassMap | None, progress: Progress) -> None:
+        """`classes` goes with a labelled gate_frames."""
+        self._source, self._frames, self._progress = source, gate_frames, progress
+        if gate_frames.labelled and classes:
             self._classes = classes
-            self._samples = trial.labelled.with_classes(classes.names, classes.from_data).samples
+            self._samples = gate_frames.labelled.with_classes(classes.names, classes.from_data).samples
         network, fired = cpu_network(source.model.SerializeToString()), []
 
         def counting(images: np.ndarray) -> Sequence[np.ndarray]:
             outputs = network(images)
-            fired.append(count_fired(outputs[0], source.contract))
+            fired.append(count_active_cells(outputs[0], source.contract))
             return outputs
 
         found_here = self._detect(counting, source.contract, "Running the float model")
-        self._reference, self.has_stored_reference = list(trial.expected) or found_here, bool(trial.expected)
+        self._reference, self.has_stored_reference = (
+            list(gate_frames.expected) or found_here,
+            bool(gate_frames.expected),
+        )
         self.busiest_cells: np.ndarray = np.max(fired, axis=0)  # by level: the most that any one frame fired
 
-    def judge(self, network: HostNetwork, contract: Contract, title: str) -> Gate:
+    def measure(self, network: HostNetwork, contract: Contract, title: str) -> Gate:
         reference, found = self._reference, self._detect(network, contract, f"Gating {title}")
-        limits = LABELLED_LIMITS if self._trial.labelled else AGREEMENT_LIMITS
-        ratios_of, objects = (self._by_labels if self._trial.labelled else _by_agreement)(reference, found)
+        limits = LABELLED_LIMITS if self._frames.labelled else AGREEMENT_LIMITS
+        ratios_of, objects = (self._by_labels if self._frames.labelled else _by_agreement)(reference, found)
         if len(found) < _FEWEST_FRAMES or objects < _FEWEST_OBJECTS:
-            return Gate("inconclusive", f"{self._trial.described}: too few frames or objects to tell", ())
+            return Gate("inconclusive", f"{self._frames.described}: too few frames or objects to tell", ())
         # Both sides get the same draw of frames, so that what varies from frame to frame cancels out.
         draws = np.random.default_rng(0).integers(len(found), size=(_RESAMPLES, len(found)))
         lows, highs = np.percentile(list(map(ratios_of, draws)), _INTERVAL, axis=0)
         columns = np.round([ratios_of(np.arange(len(found))), lows, highs], 4).tolist()
         measures = tuple(map(Measure, limits, limits.values(), *columns))
         if any(one.high < one.limit for one in measures):
-            return Gate("fail", self._trial.described, measures)
+            return Gate("fail", self._frames.described, measures)
         passes = all(one.low >= one.limit for one in measures)
-        return Gate("pass" if passes else "inconclusive", self._trial.described, measures)
+        return Gate("pass" if passes else "inconclusive", self._frames.described, measures)
 
     def share_kept_by_reshaping(self) -> float | None:
         """The float model's mAP50-95 over that at the size it was exported at. It is told, and gates nothing."""
-        if not (self._trial.labelled and self._source.reshaped_from_hw):
+        if not (self._frames.labelled and self._source.reshaped_from_hw):
             return None
         exported = self._source.at_size(self._source.reshaped_from_hw)
         before = self._detect(
@@ -79,9 +82,9 @@ class Judge:
 
     def _detect(self, network: HostNetwork, contract: Contract, step: str) -> list[Detections]:
         pipeline, found = CpuPipeline(network, contract, FOR_SCORING), []
-        for batch in in_batches(map(as_frame, self._trial), contract.batch):
+        for batch in in_batches(map(as_frame, self._frames), contract.batch):
             found += pipeline.submit(*batch)()
-            self._progress(step, len(found), len(self._trial))
+            self._progress(step, len(found), len(self._frames))
         return found
 
     def _by_labels(self, reference: list[Detections], found: list[Detections]) -> tuple[Ratios, int]:

@@ -10,8 +10,8 @@ from typing import Annotated
 
 import msgspec
 
-from aeroedge.compiler.quantize import INT8_MAX
-from aeroedge.compiler.source import Source
+from aeroedge.compiler.importing.source import Source
+from aeroedge.compiler.int8.qdq import INT8_MAX
 from aeroedge.core.errors import InputError
 from aeroedge.core.files import read_versioned, to_json
 

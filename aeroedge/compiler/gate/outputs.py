@@ -14,8 +14,8 @@ import onnx
 from aeroedge.compiler import graphs
 from aeroedge.compiler.candidates import Candidate
 from aeroedge.compiler.evidence import Evidence
-from aeroedge.compiler.gate import Judge
-from aeroedge.compiler.half import with_explicit_rounding
+from aeroedge.compiler.gate.accuracy import AccuracyGate
+from aeroedge.compiler.rewrites.fp16 import with_explicit_rounding
 from aeroedge.core.contract import Contract, boxes_xyxy
 from aeroedge.core.errors import ModelError
 from aeroedge.core.frame import as_frame
@@ -40,7 +40,7 @@ _REMEDIES = {
 
 
 def vet_engine(
-    folder: EngineFolder, candidate: Candidate, evidence: Evidence, judge: Judge | None, progress: Progress
+    folder: EngineFolder, candidate: Candidate, evidence: Evidence, accuracy: AccuracyGate | None, progress: Progress
 ) -> EngineFolder:
     """The folder, with what was measured in its manifest. Raises ModelError if it must not be installed."""
     manifest, gate = folder.manifest, None
@@ -48,8 +48,8 @@ def vet_engine(
     with _finished_network(folder) as (network, ran):
         check = _check_outputs(network, ran, manifest, evidence)
         progress("Checking the engine", 1, 1)
-        if judge and (judge.has_stored_reference or not manifest.is_the_float_model):
-            gate = judge.judge(network, manifest.contract, str(candidate))
+        if accuracy and (accuracy.has_stored_reference or not manifest.is_the_float_model):
+            gate = accuracy.measure(network, manifest.contract, str(candidate))
     if gate and gate.verdict == "fail":
         lost = "; ".join(str(one) for one in gate.measures if one.high < one.limit)
         raise ModelError(
@@ -64,9 +64,9 @@ def _check_outputs(network: HostNetwork, ran: str, manifest: Manifest, evidence:
     if evidence.data:
         inputs = [images.copy() for images in itertools.islice(evidence.data.inputs(), _CHECK_FRAMES)]
         described = f"{len(inputs)} of the calibration frames"
-    elif evidence.trial:
+    elif evidence.gate_frames:
         preprocess, inputs = Preprocessor(source.contract.input), []
-        for image in evidence.trial.sample(_CHECK_FRAMES):
+        for image in evidence.gate_frames.sample(_CHECK_FRAMES):
             preprocess(as_frame(image))
             inputs.append(preprocess.images.copy())
         described = f"{len(inputs)} of the gate's frames"

@@ -50,7 +50,7 @@ class _Branch(NamedTuple):
         return sparse / dense
 
 
-def count_fired(logits: np.ndarray, contract: Contract) -> np.ndarray:
+def count_active_cells(logits: np.ndarray, contract: Contract) -> np.ndarray:
     """By level: the cells of a dense head's (1, classes, cells) that pass the default confidence."""
     strides = contract.cells()[2, scores_of(logits[0].max(axis=0)) > DEFAULT_CONFIDENCE]
     return np.array([(strides == stride).sum() for stride in contract.head.strides], int)

@@ -16,8 +16,8 @@ import onnx
 import torch
 
 from aeroedge.compiler import graphs
-from aeroedge.compiler.checkpoints import refuse_ultralytics_checkpoint
-from aeroedge.compiler.options import ModelOptions
+from aeroedge.compiler.importing.checkpoints import refuse_ultralytics_checkpoint
+from aeroedge.compiler.importing.options import ModelOptions
 from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS, Contract, InputSpec, boxes_xyxy, names_in_order, scores_of
 from aeroedge.core.errors import ModelError, first_line, require
 from aeroedge.runtime.backends.onnxruntime import cpu_network, open_session

@@ -10,9 +10,9 @@ import onnx
 import onnx.inliner
 import onnx_graphsurgeon as gs
 
-from aeroedge.compiler.exactness import check_exact
 from aeroedge.compiler.graphs import IR_VERSION, OPSET, add_node
-from aeroedge.compiler.half import to_float32
+from aeroedge.compiler.rewrites.exactness import check_exact
+from aeroedge.compiler.rewrites.fp16 import to_float32
 from aeroedge.core.contract import InputSpec
 from aeroedge.core.errors import ModelError, first_line
 from aeroedge.runtime.graph_files import external_places

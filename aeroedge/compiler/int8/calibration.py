@@ -5,16 +5,16 @@ from pathlib import Path
 import msgspec
 
 from aeroedge.compiler import graphs
-from aeroedge.compiler.activations import measure_activations
-from aeroedge.compiler.calibration_data import CalibrationData
 from aeroedge.compiler.defaults import DEFAULT_MAX_FRAMES
-from aeroedge.compiler.entropy import BINS
-from aeroedge.compiler.int8_layers import describe, quantizable
-from aeroedge.compiler.options import ModelOptions
-from aeroedge.compiler.ranges import METHODS
-from aeroedge.compiler.sensitivity import ErrorMeter
-from aeroedge.compiler.source import Source, load_source
-from aeroedge.compiler.table import CACHE_SUFFIX, CalibrationTable, table_bytes, tie_of
+from aeroedge.compiler.importing.options import ModelOptions
+from aeroedge.compiler.importing.source import Source, load_source
+from aeroedge.compiler.int8.activations import measure_activations
+from aeroedge.compiler.int8.entropy import BINS
+from aeroedge.compiler.int8.frames import CalibrationData
+from aeroedge.compiler.int8.layers import describe, quantizable
+from aeroedge.compiler.int8.ranges import METHODS
+from aeroedge.compiler.int8.sensitivity import ErrorMeter
+from aeroedge.compiler.int8.table import CACHE_SUFFIX, CalibrationTable, table_bytes, tie_of
 from aeroedge.core.errors import InputError
 from aeroedge.core.files import refuse_overwriting, whole_file
 from aeroedge.core.progress import Progress, silent
@@ -93,7 +93,9 @@ def measure_table(
     nodes = [node for node in quantizable(meter.graph) if node.inputs[0].name in seen.histograms]
     errors = {name: meter.error(describe(nodes, table)) for name, table in tables.items()}
     # Frames with few objects cannot show what clipping or a layer costs: clip least, and leave the layers unranked.
-    is_telling = seen.fired_in_them >= _FEWEST_OBJECTS * (_CELLS_OF_AN_OBJECT if source.contract.head.needs_nms else 1)
+    is_telling = seen.active_cells_in_them >= _FEWEST_OBJECTS * (
+        _CELLS_OF_AN_OBJECT if source.contract.head.needs_nms else 1
+    )
     table = tables[min(errors, key=lambda name: errors[name] if is_telling else name != "percentile")]
     ranks = is_telling and not as_cache
     sensitivity = meter.rank(describe(nodes, table), errors[table.method], progress) if ranks else {}

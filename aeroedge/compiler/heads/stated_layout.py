@@ -4,7 +4,7 @@ import numpy as np
 
 from aeroedge.compiler import graphs
 from aeroedge.compiler.graphs import Graph, Tensor, add_node
-from aeroedge.compiler.options import Layout
+from aeroedge.compiler.importing.options import Layout
 from aeroedge.core.contract import InputSpec
 from aeroedge.core.errors import ModelError
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from aeroedge.compiler.entropy import BINS, LEVELS, entropy_cut
+from aeroedge.compiler.int8.entropy import BINS, LEVELS, entropy_cut
 from aeroedge.core.errors import require
 
 _PATTERNS, _FINITE_PATTERNS = 1 << 16, 0x7C00  # of FP16; those of one sign are in the order of their values

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 import msgspec
 import onnx
 
-from aeroedge.compiler.checkpoints import refuse_ultralytics_checkpoint
-from aeroedge.compiler.head import cut_head
-from aeroedge.compiler.options import DEFAULT_SIZE_HW, ModelOptions, read_metadata
-from aeroedge.compiler.prune import keep_classes
-from aeroedge.compiler.reshape import reshape_input
-from aeroedge.compiler.simplify import fixed_size_hw, read_onnx, simplify
+from aeroedge.compiler.heads.cut import cut_head
+from aeroedge.compiler.importing.checkpoints import refuse_ultralytics_checkpoint
+from aeroedge.compiler.importing.options import DEFAULT_SIZE_HW, ModelOptions, read_metadata
+from aeroedge.compiler.importing.simplify import fixed_size_hw, read_onnx, simplify
+from aeroedge.compiler.rewrites.classes import keep_classes
+from aeroedge.compiler.rewrites.reshape import reshape_input
 from aeroedge.core.contract import Contract
 from aeroedge.core.errors import InputError, ModelError, require
 from aeroedge.core.manifest import SOURCE, EngineFolder
@@ -91,7 +91,7 @@ def _load(model: str | Path, weights: str | Path | None, options: ModelOptions) 
     path = Path(model)
     if factory := parse_factory(model):
         _require_torch()
-        from aeroedge.compiler.torch_module import load_module
+        from aeroedge.compiler.importing.torch_module import load_module
 
         return _from_module(load_module(*factory, Path(weights) if weights else None), options)
     is_ours = model in CATALOG or checkpoint_path(model)
@@ -137,7 +137,7 @@ def _from_checkpoint(model: str | Path, options: ModelOptions) -> Source:
 
 
 def _from_module(module: "torch.nn.Module", options: ModelOptions) -> Source:
-    from aeroedge.compiler import torch_module
+    from aeroedge.compiler.importing import torch_module
 
     spec = options.input_spec(options.size_for(DEFAULT_SIZE_HW))
     options = _exact(options, spec.size_hw).over(torch_module.options_of(module))

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 
 from aeroedge.compiler import graphs
 from aeroedge.compiler.graphs import Graph, Tensor, add_node
-from aeroedge.compiler.options import metadata_of, write_metadata
+from aeroedge.compiler.importing.options import metadata_of, write_metadata
 from aeroedge.core.contract import LOGITS, Contract
 from aeroedge.core.errors import InputError
 from aeroedge.data.dataset import distinct_names, ids_by_name

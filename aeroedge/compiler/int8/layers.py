@@ -8,12 +8,12 @@ import numpy as np
 
 from aeroedge.compiler import graphs
 from aeroedge.compiler.graphs import Graph, Node
-from aeroedge.compiler.quantize import Int8Layer
-from aeroedge.compiler.table import CalibrationTable
+from aeroedge.compiler.int8.qdq import Int8Layer
+from aeroedge.compiler.int8.table import CalibrationTable
 from aeroedge.core.errors import InputError
 
 # A layer returns to float if its share of the error is this many times its share of the time.
-_PRICE, _BOLD_PRICE = 1.5, 8
+_PRICE, _AGGRESSIVE_PRICE = 1.5, 8
 _LEAST_INT8_SHARE, _ALWAYS_RETURNABLE = 0.76, 0.05  # of the multiply-adds
 _UNSIGNED_WIDENING = 1.3  # past SiLU, unsigned INT8 has twice the steps, and some are best spent on range
 _COST_OF_A_VALUE = 32  # to read or write, in multiply-adds: thin layers wait for memory
@@ -44,7 +44,7 @@ def between_stem_and_head(graph: Graph) -> list[Node]:
 
 
 def choose_layers(
-    graph: Graph, table: CalibrationTable, keep_fp32: Collection[str], *, labelled: bool, bold: bool
+    graph: Graph, table: CalibrationTable, keep_fp32: Collection[str], *, labelled: bool, aggressive: bool
 ) -> dict[str, Int8Layer]:
     """Class branches answer to objects alone, so only labels can show that calibration has found their ranges."""
     nodes = quantizable(graph) if table.sensitivity else between_stem_and_head(graph)
@@ -54,7 +54,7 @@ def choose_layers(
     if table.sensitivity:
         for_boxes = graphs.reach(graph.outputs[1].inputs, graphs.producers)
         nodes = [node for node in nodes if node.name in table.sensitivity and (labelled or id(node) in for_boxes)]
-        nodes = _less_sensitive(graph, nodes, table.sensitivity, _BOLD_PRICE if bold else _PRICE)
+        nodes = _less_sensitive(graph, nodes, table.sensitivity, _AGGRESSIVE_PRICE if aggressive else _PRICE)
     return describe(nodes, table)
 
 

@@ -1,0 +1,1 @@
+"""ONNX files, checkpoints and PyTorch modules in; a simplified float graph out."""
