@@ -10,6 +10,7 @@ from aeroedge.core.frame import Frame
 from aeroedge.core.manifest import inspect_engine
 from aeroedge.core.version import VERSION as __version__
 from aeroedge.runtime.detector import Detector
+from aeroedge.runtime.offline_cores import guard_onnxruntime as _guard_onnxruntime
 from aeroedge.video.draw import annotate
 from aeroedge.video.sources import open_source
 
@@ -72,6 +73,7 @@ __all__ = [
 
 # ONNX Runtime's official wheels report to Microsoft unless this is set before they load. Nothing above loads them.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+_guard_onnxruntime()  # which would abort the process on a Jetson in a low power mode
 
 # These load on first use, so that a program pays only for those that it needs.
 _LAZY = {
