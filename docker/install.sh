@@ -14,4 +14,10 @@ python3 -m venv --system-site-packages /opt/aeroedge
 python3 -c 'import cv2' 2>/dev/null || extras=$extras,opencv
 /opt/aeroedge/bin/pip install --no-cache-dir --upgrade pip
 /opt/aeroedge/bin/pip install --no-cache-dir --prefer-binary "${checkout}[${extras}]"
+if [ "$(uname -m)" = aarch64 ]; then
+    # Away from the board, pip sees no Tegra kernel and may bring an NVRTC, which would hide the image's own.
+    /opt/aeroedge/bin/pip uninstall --quiet --yes nvidia-cuda-nvrtc nvidia-cuda-nvrtc-cu12
+    # This needs no GPU, and fails the build if the image's own is not found.
+    /opt/aeroedge/bin/python -c 'from aeroedge.runtime.cuda.program import compile_cubin; compile_cubin("8.7")'
+fi
 /opt/aeroedge/bin/aeroedge --version

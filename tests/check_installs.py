@@ -48,11 +48,13 @@ def check_on_jetpack(python, wheel, cuda, scratch):
         sys.exit(f"The install changed NumPy or OpenCV from {before} to {after}")
     chosen = [one["metadata"] for one in json.loads(Path("chosen.json").read_text())["install"]]
     pins = [f"{one['name']}=={one['version']}" for one in chosen if one["name"] != "aeroedge"]
+    if nvrtc := [pin for pin in pins if "nvrtc" in pin]:
+        sys.exit(f"The install brought {nvrtc[0]}, which would be found before JetPack's NVRTC")
     version = packages.parent.name.removeprefix("python")
     platforms = [f"--platform=manylinux_2_{minor}_aarch64" for minor in range(17, GLIBC_MINOR[version] + 1)]
     wheels_only = ["--no-deps", "--only-binary=:all:", "--platform=manylinux2014_aarch64", *platforms]
     run(python, "-m", "pip", "install", "-q", "--dry-run", "--target", "unused", *wheels_only, *pins)
-    print(f"Python {version}: NumPy and OpenCV are untouched, and these have aarch64 wheels: {' '.join(pins)}")
+    print(f"Python {version}: NumPy, OpenCV and NVRTC are left alone. These have aarch64 wheels: {' '.join(pins)}")
     return python
 
 
@@ -100,7 +102,9 @@ def main():
             os.chdir(scratch)
             print(f"--- {case}", flush=True)
             if case == "jetpack6":
-                run_the_runtimes_tests(check_on_jetpack(arguments.python310, wheel, "cuda12", scratch), scratch)
+                python = check_on_jetpack(arguments.python310, wheel, "cuda12", scratch)
+                run(python, "-m", "pip", "install", "-q", "nvidia-cuda-nvrtc-cu12==12.6.85")  # plays JetPack's
+                run_the_runtimes_tests(python, scratch)
             elif case == "jetpack7":
                 print(run(check_on_jetpack(arguments.python312, wheel, "cuda13", scratch), "-m", "aeroedge", "doctor"))
             elif case == "newest":

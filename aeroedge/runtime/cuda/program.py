@@ -10,6 +10,7 @@ from cuda.bindings import driver as cu
 from cuda.bindings import nvrtc
 
 from aeroedge.core.errors import DeviceError, first_line
+from aeroedge.runtime import machine
 from aeroedge.runtime.cuda.driver import Device, call
 
 Argument = ctypes.c_void_p | ctypes.c_int | ctypes.c_float
@@ -46,6 +47,11 @@ class Program:
 
     def __init__(self, owner: ExitStack, device: Device) -> None:
         remedy = f"In the aeroedge checkout, run: pip install '.[cuda{min(device.cuda_major, 13)}]'"
+        if machine.is_jetson():  # where the extras bring no NVRTC
+            remedy = (
+                "Use JetPack's own: sudo apt install nvidia-jetpack, "
+                "and pip uninstall nvidia-cuda-nvrtc nvidia-cuda-nvrtc-cu12"
+            )
         try:
             _, major, _ = nvrtc.nvrtcVersion()
         except RuntimeError as error:

@@ -3,14 +3,17 @@
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from aeroedge import DeviceError
+from aeroedge.runtime import machine
 from aeroedge.runtime.cuda.job import JOB_BYTES
-from aeroedge.runtime.cuda.program import compile_cubin
+from aeroedge.runtime.cuda.program import Program, compile_cubin
 from tests.support.native import ROOT, host_kernels
 
 
@@ -26,6 +29,12 @@ def test_nvrtc_compiles_every_kernel(capability):
 def test_an_unknown_gpu_is_named():
     with pytest.raises(DeviceError, match=r"compute capability 99\.9"):
         compile_cubin("99.9")
+
+
+def test_a_jetson_is_sent_to_jetpacks_nvrtc(monkeypatch):
+    monkeypatch.setattr(machine, "is_jetson", lambda: True)
+    with pytest.raises(DeviceError, match=r"the driver is for CUDA 11\. Use JetPack's own"):
+        Program(ExitStack(), SimpleNamespace(cuda_major=11))
 
 
 def test_the_job_has_one_size_in_python_and_in_cuda():
