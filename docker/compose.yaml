@@ -4,9 +4,10 @@ services:
     build:
       context: ..
       dockerfile: docker/jetpack${JETPACK:-6}.Dockerfile
+      network: host  # JetPack 6's kernel lacks iptable_raw, which the bridge network needs since Docker 28
     image: aeroedge
     runtime: nvidia
-    network_mode: host  # for RTSP, RTP and MAVLink over UDP
+    network_mode: host  # for RTSP, RTP and MAVLink over UDP; it too keeps off the bridge
     devices:
       - /dev/video0
       - /dev/ttyTHS1
