@@ -5,11 +5,12 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT := libgirepository1.0-dev libcairo2-dev gir1.2-gst-plugins-base-1.0 gir1.2-gst-rtsp-server-1.0 gstreamer1.0-libav \
        $(addprefix gstreamer1.0-plugins-,base good bad ugly)
 REPORT ?= out/gpu-check
+ARM_STACK ?= .venv-arm
 # The real Python bindings of each supported TensorRT. The tests hold our calls against them.
 TENSORRT := 10.3:tensorrt-cu12-bindings==10.3.0 10.16:tensorrt-cu12-bindings==10.16.1.11 \
             11:tensorrt-cu13-bindings==11.4.0.106
 
-.PHONY: demo test test-setup system-packages check-installs lint compare compare-tiles compare-tracks compare-training gpu-check gpu-wheels
+.PHONY: demo test test-arm test-setup system-packages check-installs lint compare compare-tiles compare-tracks compare-training gpu-check gpu-wheels
 
 demo: .venv/.installed
 	$(BIN)/aeroedge demo -o out/demo
@@ -20,6 +21,10 @@ test: lint .venv/tensorrt/.installed
 	$(PYTEST) -m 'not gpu and not realtime' --dist loadfile --no-loadscope-reorder
 	$(PYTEST) -m gpu --gpu=simulated
 	$(PYTEST) -m realtime
+
+# JetPack 6's aarch64 Python and wheels, under an emulator. Needs qemu-user-static and micromamba.
+test-arm: $(ARM_STACK)/.installed
+	AEROEDGE_ARM_STACK=$(abspath $(ARM_STACK)) $(PYTEST) tests/arm
 
 # For Debian and Ubuntu: what the camera tests need. The two halves can run at once.
 test-setup: system-packages .venv/tensorrt/.installed
@@ -79,6 +84,11 @@ gpu-wheels:
 	for entry in $(TENSORRT); do \
 	    $(BIN)/python -m pip install -q -U --no-deps --target .venv/tensorrt/$${entry%%:*} $${entry#*:} || exit; \
 	done
+	touch $@
+
+$(ARM_STACK)/.installed: pyproject.toml tests/arm/emulator.py | .venv/.installed
+	rm -f $@
+	$(BIN)/python -m tests.arm.emulator $(ARM_STACK)
 	touch $@
 
 # Ultralytics is AGPL and no dependency of ours, so it lives apart.
