@@ -10,7 +10,6 @@ import cv2
 import pytest
 
 import aeroedge
-from aeroedge.data.formats.yolo import write_labels
 from aeroedge.runtime import machine
 from aeroedge.runtime.backends import openvino
 from aeroedge.runtime.backends.tensorrt_library import load_library
@@ -40,7 +39,8 @@ def pytest_configure():
 
 def pytest_generate_tests(metafunc):
     real = metafunc.config.option.gpu == "real"
-    if "gpu" in metafunc.fixturenames:
+    names_its_gpu = any(mark.args[0] == "gpu" for mark in metafunc.definition.iter_markers("parametrize"))
+    if "gpu" in metafunc.fixturenames and not names_its_gpu:
         metafunc.parametrize("gpu", ["real"] if real else ["integrated", "discrete"], indirect=True)
     if "gpu_backend" in metafunc.fixturenames:
         backends = ["tensorrt", "onnxruntime-cuda", *(["torch-cuda"] if real else [])]
@@ -118,19 +118,40 @@ def cpu_engine(onnx_file):
 
 @pytest.fixture(scope="session")
 def val(tmp_path_factory, cpu_engine):
-    """The random model's own detections, as labels."""
-    folder = tmp_path_factory.mktemp("val")
-    (folder / "classes.txt").write_text("\n".join(models.CLASS_NAMES))
-    with aeroedge.Detector(cpu_engine) as detector:
-        for seed in range(50, 58):
-            cv2.imwrite(str(folder / f"{seed}.png"), pictures.scene(seed))
-            found = detector(pictures.scene(seed))
-            write_labels(folder / f"{seed}.txt", found.xyxy, found.class_id, (180, 320))
-    return folder
+    return datasets.write_own_detections(tmp_path_factory.mktemp("val"), cpu_engine)
+
+
+@pytest.fixture(scope="session")
+def quiet(tmp_path_factory, frames_folder):
+    """Keywords for build_engine: a model that fires on so few cells that a sparse head gains, with its frames."""
+    folder = tmp_path_factory.mktemp("quiet")
+    model, options = models.save(folder / "quiet.onnx", score_bias=-2.6), aeroedge.ModelOptions(size_hw=(256, 448))
+    engine = aeroedge.build_engine(model, folder / "engine", backend="onnxruntime", options=options)
+    labelled = datasets.write_own_detections(tmp_path_factory.mktemp("quiet-val"), engine.path)
+    return {"model": model, "options": options, "calibration": frames_folder, "val": labelled}
 
 
 @pytest.fixture
-def gpu(request):
+def lenient_gate(monkeypatch):
+    """A random model, labelled by itself, loses far more to INT8 than a trained one does."""
+    from aeroedge.compiler.gate import accuracy
+
+    monkeypatch.setattr(accuracy, "LABELLED_LIMITS", dict.fromkeys(accuracy.LABELLED_LIMITS, 0.5))
+
+
+@pytest.fixture
+def timed_as(monkeypatch):
+    """Takes a function from a candidate's manifest to its latency in ms, so that no test depends on a clock."""
+    from aeroedge.compiler import compile as compiling
+
+    def set_timer(latency_ms):
+        monkeypatch.setattr(compiling, "time_engine", lambda path, *_: latency_ms(aeroedge.inspect_engine(path)))
+
+    return set_timer
+
+
+@pytest.fixture
+def gpu(request, monkeypatch):
     """The SimulatedGpu, or None for a real one. A simulated test also fails on a broken rule or a leak."""
     if request.param == "real":
         assert machine.has_nvidia_gpu(), "--gpu=real needs an NVIDIA GPU"
@@ -138,6 +159,7 @@ def gpu(request):
         return
     from tests.support import libcuda, simulated_gpu
 
+    monkeypatch.setattr("aeroedge.compiler.compile._CALLS_ON_A_GPU", 1)  # its timings mean nothing
     simulated = libcuda.plug_in(simulated_gpu.SimulatedGpu(integrated=request.param == "integrated"))
     yield simulated
     gc.collect()
@@ -152,8 +174,9 @@ def play_tensorrt(monkeypatch):
         from tests.support import tensorrt_double
 
         load_library.cache_clear()
-        monkeypatch.setitem(sys.modules, "tensorrt", tensorrt_double.play(version))
-        return sys.modules["tensorrt"]
+        module = tensorrt_double.play(version)
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        return module
 
     return play
 

@@ -14,8 +14,8 @@ PIPELINE, KERNELS = "runtime/cuda/test_pipeline.py::test_", "runtime/cuda/test_k
 # Each fault: the file, the right text, the wrong text, and the test that must catch it.
 FAULTS = {
     "a dropped synchronise": (
-        "runtime/cuda/graph.py",
-        "        call(cu.cuStreamSynchronize, self._stream)\n",
+        "runtime/cuda/driver.py",
+        "        call(cu.cuEventSynchronize, event)\n",
         "",
         PIPELINE + "frames_that_change_size_and_content_give_the_cpus_boxes",
     ),
@@ -62,7 +62,7 @@ FAULTS = {
         "compiler/test_tensorrt_builder.py::test_each_version_builds_strongly_typed_and_runs",
     ),
     "a misspelt TensorRT property": (
-        "compiler/targets/tensorrt.py",
+        "compiler/targets/plan_builder.py",
         "layer.precision =",
         "layer.precison =",
         "compiler/test_tensorrt_builder.py::test_10_x_falls_back_to_weak_typing_and_records_it",

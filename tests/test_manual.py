@@ -108,6 +108,8 @@ def test_it_runs(block, stand_ins, monkeypatch, request):
         request.getfixturevalue("with_gstreamer")
     shutil.copytree(stand_ins, ".", dirs_exist_ok=True)
     write_log()
+    if re.search(r"build.engine\W+yolo26n\.onnx", text):  # the stand-in there is another model
+        shutil.rmtree("engines/yolo26n")
     if "evaluate runs" in text:
         Path("runs/farm").mkdir(parents=True)
         shutil.copy(STARTER_FILE, "runs/farm/best.safetensors")

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 from aeroedge import Detections, Detector, benchmark_engines, build_engine, inspect_engine
+from aeroedge.core.layer_report import read_layer_report
+from aeroedge.core.manifest import EngineFolder
 from aeroedge.core.stamp import Stamp
 from aeroedge.flight.geojson import GeoJsonWriter
 from aeroedge.models.catalog import Architecture
@@ -23,7 +25,7 @@ STORED = Path(__file__).parent / "stored"
 ENGINE = STORED / "engine-v1"
 
 
-@pytest.mark.parametrize("folder", [ENGINE, STORED / "engine-v2", STORED / "engine-v3"])
+@pytest.mark.parametrize("folder", [ENGINE, STORED / "engine-v2", STORED / "engine-v3", STORED / "engine-v4"])
 def test_a_manifest_is_read_whole(folder):
     stored = json.loads((folder / "manifest.json").read_text())
     assert stored.items() <= json.loads(msgspec.json.encode(inspect_engine(folder))).items()
@@ -35,11 +37,20 @@ def test_a_version_2_folder_runs_sparse_and_is_gated_again_on_its_check_frames()
     assert_close(Detector(STORED / "engine-v2")(scene()), Detector(rebuilt.path)(scene()))
 
 
-def test_a_version_3_folder_runs_and_rebuilds_from_its_tuned_table_against_its_stored_boxes():
+def test_a_version_3_folder_runs_and_rebuilds_from_its_tuned_table():
     rebuilt = build_engine(STORED / "engine-v3", "rebuilt", precision="int8")
-    assert rebuilt.manifest.calibration_method == "mse, fine-tuned" and "stored boxes" in rebuilt.manifest.gate.frames
+    assert rebuilt.manifest.calibration_method == "mse, fine-tuned" and rebuilt.manifest.gate.verdict == "pass"
     assert Path("rebuilt/calibration.json").read_bytes() == (STORED / "engine-v3" / "calibration.json").read_bytes()
     assert_close(Detector(STORED / "engine-v3", backend="onnxruntime")(scene()), Detector("rebuilt")(scene()), 0.7, 0.7)
+
+
+def test_a_version_4_folder_runs_and_rebuilds_from_its_request_and_its_gated_graph():
+    stored = EngineFolder.open(STORED / "engine-v4")
+    rebuilt = build_engine(stored.path, "rebuilt", backend="onnxruntime").manifest
+    assert (rebuilt.sha256["model.onnx"], rebuilt.gate) == (stored.manifest.sha256["model.onnx"], stored.manifest.gate)
+    assert_close(Detector(stored.path, backend="onnxruntime")(scene()), Detector("rebuilt")(scene()))
+    layers = json.loads(stored.file("layers.json").read_text())
+    assert layers.items() <= json.loads(msgspec.json.encode(read_layer_report(stored))).items()
 
 
 @pytest.mark.parametrize("calibration", [None, STORED / "table-v1.cache"])

@@ -12,8 +12,8 @@ from aeroedge.benchmark.stages import BARE
 from aeroedge.core.frame import Frame
 from aeroedge.core.letterbox import fit
 from aeroedge.core.manifest import EngineFolder
-from aeroedge.runtime.backends.select import device_network, open_device
-from aeroedge.runtime.cuda.driver import call, current, new_stream
+from aeroedge.runtime.backends.select import device_loader, open_device
+from aeroedge.runtime.cuda.driver import call, current, new_stream, new_waiter
 from aeroedge.runtime.cuda.graph import FrameGraph
 from aeroedge.runtime.cuda.intake import Intake
 from aeroedge.runtime.cuda.job import pack_job
@@ -38,9 +38,10 @@ class GpuStages:
         device, contract = open_device(detector.backend), folder.manifest.contract
         owner.enter_context(current(device.context))
         program, buffers = Program(owner, device), owner.enter_context(ExitStack())
-        network = owner.enter_context(closing(device_network(detector.backend, folder, device)()))
+        network = owner.enter_context(closing(device_loader(detector.backend, folder, folder.network, device)()))
         self._frames, self._spec, self._stream = frames, contract.input, new_stream(buffers)
         self._graph = FrameGraph(buffers, device.context, self._stream, program, network, contract, options)
+        self._wait = new_waiter(buffers, self._stream)
         self._intake = Intake(buffers, device, self._stream)
         self._replays = {
             name: Replay(buffers, self._stream, steps, network.capturable or name != "network")
@@ -80,7 +81,7 @@ class GpuStages:
 
     def _run_bare(self, _: int) -> None:
         self._replays["network"].launch()
-        call(cu.cuStreamSynchronize, self._stream)
+        self._wait()
 
     def _copying(self, owner: ExitStack, detector: Detector, lent: Frame) -> Callable[[int], object]:
         addresses = [device_memory(owner, plane.nbytes) for plane in lent.planes]

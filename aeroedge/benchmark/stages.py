@@ -8,7 +8,7 @@ import numpy as np
 from aeroedge.core.contract import IMAGES
 from aeroedge.core.frame import Frame
 from aeroedge.core.manifest import EngineFolder
-from aeroedge.runtime.backends.select import folder_network
+from aeroedge.runtime.backends.select import host_loader
 from aeroedge.runtime.decode import DecodeOptions, Decoder
 from aeroedge.runtime.preprocess import Preprocessor
 
@@ -20,7 +20,7 @@ class CpuStages:
         contract, self._frames = folder.manifest.contract, frames
         self._images = np.zeros(contract.shapes[IMAGES], np.float32)
         self._preprocess, self._decode = Preprocessor(contract.input, self._images[:1]), Decoder(contract, options)
-        self._network = folder_network(folder.manifest.backend, folder)
+        self._network = host_loader(folder.manifest.backend, folder, folder.network)()
         self._preprocess(frames[0])
         self.beside: dict[str, Callable[[int], object]] = {BARE: lambda _: self._network(self._images)}
 

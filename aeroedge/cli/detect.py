@@ -94,7 +94,4 @@ def _print_summary(summary: "DetectSummary") -> None:
     for name, count in summary.left_out.items():
         out.print(f"{name} could not keep up, and lacks {count} frame(s).")
     if summary.truncated_frames:
-        out.print(
-            f"{summary.truncated_frames} frame(s) held more objects than were returned. Raise --max-detections; "
-            "or, if the engine's head is sparse, build it on busier frames or with --head dense."
-        )
+        out.print(f"{summary.truncated_frames} frame(s) held more objects than were returned. Raise --max-detections.")

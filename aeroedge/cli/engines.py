@@ -1,16 +1,21 @@
 """The commands that make and use engines."""
 
+import logging
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import aeroedge
+from aeroedge.cli.engine_summary import print_borders, print_layers, print_manifest
 from aeroedge.cli.model_options import with_model_options
-from aeroedge.cli.options import BuildBackend, ClassMap, Device, Engine, choice, groups_of
-from aeroedge.cli.output import out, print_json, print_manifest, progress_bars
-from aeroedge.compiler.defaults import DEFAULT_MAX_FRAMES, DEFAULT_TUNING_STEPS, DEFAULT_WORKSPACE_MB
-from aeroedge.core.manifest import CHECK_FRAMES
+from aeroedge.cli.options import BACKENDS, ClassMap, Device, Engine, choice, groups_of
+from aeroedge.cli.output import out, print_json, progress_bars
+from aeroedge.compiler.defaults import DEFAULT_TUNING_STEPS
+from aeroedge.core.errors import InputError
+from aeroedge.core.layer_report import read_layer_report
+from aeroedge.core.manifest import CHECK_FRAMES, EngineFolder
+from aeroedge.core.prepared import DEFAULT_MAX_FRAMES, DEFAULT_WORKSPACE_MB
 from aeroedge.models.catalog import CATALOG
 
 Model = Annotated[
@@ -102,8 +107,11 @@ def fine_tune(
     out.print(f"Wrote {output}{'.' if table.tuned else ', without the tuned weights, which were no better.'}")
 
 
-def _take_defaults_from(context: typer.Context, recipe: Path | None) -> None:
-    context.default_map = aeroedge.read_recipe(recipe) if recipe else None
+def _long_sides(sizes: str | None) -> list[int] | None:
+    try:
+        return None if sizes is None else [int(side) for side in sizes.split(",")]
+    except ValueError as error:
+        raise InputError(f"--sizes is {sizes!r}. Give the inputs' long sides, as in --sizes 640,960,1280.") from error
 
 
 @with_model_options
@@ -111,37 +119,52 @@ def build_engine(
     model: Model,
     options: Any,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The engine folder (engines/NAME).")] = None,
-    precision: Annotated[
-        str, typer.Option(help="fp32, fp16, bf16 or int8; auto is the fastest that passes the gate.")
-    ] = "auto",
+    recipe: Annotated[
+        str | None, typer.Option(help="orin-nano, orin-nx, agx-orin, rtx, or a TOML file. Your options go first.")
+    ] = None,
     calibration: Annotated[Path | None, typer.Option(help="A folder of images, a video, or a table.")] = None,
-    method: Method = "auto",
     val: Annotated[Path | None, typer.Option(help="A labelled dataset, on which the engine must keep its AP.")] = None,
     class_map: ClassMap = None,
-    backend: BuildBackend = "auto",
-    head: Annotated[str, typer.Option(help="dense or sparse; auto times both, given frames.")] = "auto",
-    batch: Annotated[int | None, typer.Option(help="Images in one run, as for the tiles of a frame (1).")] = None,
-    check_frames: Annotated[bool, typer.Option(help="Keep 16 of your frames in the folder, to gate rebuilds.")] = True,
-    weights: Weights = None,
-    max_frames: MaxFrames = DEFAULT_MAX_FRAMES,
-    workspace_mb: Annotated[int, typer.Option(help="The most scratch memory for TensorRT.")] = DEFAULT_WORKSPACE_MB,
-    timing_cache: Annotated[Path | None, typer.Option(help="TensorRT's timings (under ~/.cache/aeroedge).")] = None,
-    recipe: Annotated[
-        Path | None,
-        typer.Option(
-            help="A board's options, from engines/. Yours go first.", is_eager=True, callback=_take_defaults_from
-        ),
+    precision: Annotated[
+        str | None,
+        typer.Option(help="fp32, fp16, bf16 or int8 (auto: lossy only if faster, and shown to lose little)."),
     ] = None,
+    fps: Annotated[
+        float | None, typer.Option(help="Keep the largest prepared input that holds this rate here.")
+    ] = None,
+    sizes: Annotated[str | None, typer.Option(metavar="640,960", help="Long sides to prepare, for --fps.")] = None,
+    backend: Annotated[str | None, typer.Option(help=f"{BACKENDS} (auto: tensorrt where there is a GPU).")] = None,
+    head: Annotated[str | None, typer.Option(help="dense or sparse (auto: times both, given frames).")] = None,
+    batch: Annotated[int | None, typer.Option(help="Images in one run, as for the tiles of a frame (1).")] = None,
+    method: Annotated[str | None, typer.Option(help="INT8 ranges by entropy, percentile or mse (auto).")] = None,
+    max_frames: Annotated[
+        int | None, typer.Option(help=f"Calibrate on at most this many frames ({DEFAULT_MAX_FRAMES}).")
+    ] = None,
+    check_frames: Annotated[
+        bool | None, typer.Option(help="Keep 16 of your frames in the folder, to gate graphs made later (off).")
+    ] = None,
+    weights: Weights = None,
+    workspace_mb: Annotated[
+        int | None, typer.Option(help=f"The most scratch memory for TensorRT ({DEFAULT_WORKSPACE_MB}).")
+    ] = None,
+    timing_cache: Annotated[Path | None, typer.Option(help="TensorRT's timings (under ~/.cache/aeroedge).")] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Build over a folder that holds another model.")] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show the whole log, TensorRT's included.")] = False,
 ) -> None:
-    """Build an engine folder for this machine."""
+    """Prepare a model's graphs, and compile the best for this machine. An engine folder repeats its last request."""
+    if verbose:
+        logging.getLogger("aeroedge").setLevel(logging.DEBUG)
     with progress_bars() as progress:
         folder = aeroedge.build_engine(
             model,
             output,
+            recipe=recipe,
             precision=choice(precision),
             backend=choice(backend),
             head=choice(head),
             batch=batch,
+            fps=fps,
+            sizes=_long_sides(sizes),
             calibration=calibration,
             method=choice(method),
             val=val,
@@ -152,18 +175,29 @@ def build_engine(
             max_frames=max_frames,
             workspace_mb=workspace_mb,
             timing_cache=timing_cache,
+            replace=replace,
             progress=progress,
         )
-    manifest = folder.manifest
-    print_manifest(manifest)
-    out.print(f"Built {folder.path} in {manifest.build_s:.1f} s.")
+    print_manifest(folder.manifest)
+    out.print(f"Built {folder.path} in {folder.manifest.build_s:.1f} s.")
     _say_if_untrained(model)
+    _say_what_comes_next(folder)
+
+
+def _say_what_comes_next(folder: EngineFolder) -> None:
+    manifest, request = folder.manifest, folder.manifest.request
+    assert request
     if CHECK_FRAMES in manifest.sha256:
         out.print(f"{CHECK_FRAMES} holds some of your frames. To share the folder without them: --no-check-frames")
-    if manifest.cpu_fallback:
+    if manifest.cpu_fallback and request.backend == "tensorrt":
+        out.print("TensorRT cannot build here, so its graphs are only prepared. Until then the folder runs on the CPU.")
+    elif manifest.cpu_fallback:
         out.print(f"No NVIDIA GPU was found, so this engine is for {manifest.backend} on the CPU.")
+    if manifest.cpu_fallback:
         out.print(f"For TensorRT, copy the folder to a machine with a GPU and run: aeroedge build-engine {folder.path}")
-    if manifest.backend in ("onnxruntime", "torch") and manifest.precision != "fp32":
+    if request.fps and not manifest.sizes:
+        out.print(f"The size that holds {request.fps:g} FPS is chosen when the folder is rebuilt on a GPU.")
+    if manifest.backend in ("onnxruntime", "torch") and manifest.precision != "fp32" and request.backend != "tensorrt":
         out.print(f"Here {manifest.precision} only shows what that precision detects. For speed: --precision auto")
 
 
@@ -174,5 +208,10 @@ def inspect(
     manifest = aeroedge.inspect_engine(engine)
     if as_json:
         print_json(manifest)
-    else:
-        print_manifest(manifest)
+        return
+    print_manifest(manifest)
+    print_borders(manifest)
+    if report := read_layer_report(EngineFolder(Path(engine), manifest)):
+        print_layers(report)
+    for warning in manifest.warnings:
+        out.print(f"The build warned: {warning}")

@@ -1,41 +1,27 @@
-"""Making an engine folder."""
+"""Making an engine folder: graphs are prepared, which any machine can do, and then compiled for this one."""
 
-import shutil
-import time
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal
 
 import msgspec
-import numpy as np
 
-from aeroedge.compiler.candidates import HeadChoice, choose_engine, list_candidates
-from aeroedge.compiler.defaults import DEFAULT_MAX_FRAMES, DEFAULT_WORKSPACE_MB
-from aeroedge.compiler.evidence import gather_evidence
-from aeroedge.compiler.gate.accuracy import AccuracyGate
-from aeroedge.compiler.gate.outputs import vet_engine
+from aeroedge.compiler.build_log import logged
+from aeroedge.compiler.footage import Footage
 from aeroedge.compiler.importing.options import ModelOptions
 from aeroedge.compiler.importing.source import load_source, name_of
-from aeroedge.compiler.int8.calibration import check_method
-from aeroedge.compiler.precision import Planner
-from aeroedge.compiler.targets.choose import Target, choose_target
-from aeroedge.compiler.targets.tensorrt import PlanBuilder, default_timing_cache
-from aeroedge.compiler.writer import FolderWriter
-from aeroedge.core.contract import MAX_BATCH
+from aeroedge.compiler.output_folder import check_output, holds_other_weights, open_earlier, owned_files
+from aeroedge.compiler.recipe import read_recipe
+from aeroedge.compiler.request import merged_request
+from aeroedge.compiler.sizes import shaped_source, sizes_to_prepare
+from aeroedge.compiler.steps import Steps
+from aeroedge.compiler.store import Store
+from aeroedge.compiler.targets.choose import choose_targets
+from aeroedge.compiler.writer import sealed
 from aeroedge.core.errors import InputError
-from aeroedge.core.files import sha256_of, to_json, whole_folder
-from aeroedge.core.manifest import (
-    CHECK_BOXES,
-    CHECK_FRAMES,
-    FILE_NAMES,
-    MANIFEST,
-    MODEL,
-    SOURCE,
-    TABLE,
-    Backend,
-    EngineFolder,
-    Precision,
-)
+from aeroedge.core.files import recover_folder, whole_folder
+from aeroedge.core.manifest import LOG, EngineFolder
+from aeroedge.core.prepared import Backend, HeadChoice, Precision
 from aeroedge.core.progress import Progress, silent
 from aeroedge.data.folder import read_dataset
 from aeroedge.evaluation.classes import Groups, map_classes
@@ -45,98 +31,98 @@ def build_engine(
     model: str | Path,
     output: str | Path | None = None,
     *,
-    precision: Precision | Literal["auto"] = "auto",
-    backend: Backend | Literal["auto"] = "auto",
-    head: HeadChoice = "auto",
+    recipe: str | Path | None = None,
+    precision: Precision | Literal["auto"] | None = None,
+    backend: Backend | Literal["auto"] | None = None,
+    head: HeadChoice | None = None,
     batch: int | None = None,
+    fps: float | None = None,
+    sizes: Sequence[int] | None = None,
     calibration: str | Path | None = None,
-    method: str = "auto",
+    method: str | None = None,
     val: str | Path | None = None,
     class_map: Groups | None = None,
-    check_frames: bool = True,
+    check_frames: bool | None = None,
     weights: str | Path | None = None,
     options: ModelOptions | None = None,
-    max_frames: int = DEFAULT_MAX_FRAMES,
-    workspace_mb: int = DEFAULT_WORKSPACE_MB,
+    max_frames: int | None = None,
+    workspace_mb: int | None = None,
     timing_cache: str | Path | None = None,
+    replace: bool = False,
     progress: Progress = silent,
 ) -> EngineFolder:
     """Build `model` (starter, a checkpoint, an ONNX file, module:factory or an engine folder) for this machine.
 
     `output` defaults to engines/NAME; an engine folder is rebuilt in place. `calibration` is an image folder, a video
-    or a table, and `val` a labelled dataset. If anything fails, a folder already at `output` is left as it was.
+    or a table, and `val` a labelled dataset. An option left at None comes from `recipe`, or else from the request that
+    the folder was last built with, or else is `Request`'s. If anything fails, a folder at `output` is left as it was.
     """
-    started = time.perf_counter()
+    recover_folder(Path(model))
     rebuilt = EngineFolder.open(model) if Path(model).is_dir() else None
     name = rebuilt.manifest.name if rebuilt else name_of(model)
     output = Path(output or (model if rebuilt else Path("engines") / name))
-    _check_output(output, model)
-    if workspace_mb < 1:
-        raise InputError(f"The workspace is {workspace_mb} MB. It must be 1 or more.")
-    batch = batch if batch is not None else rebuilt.manifest.contract.batch if rebuilt else 1
-    head = _checked_head(head, batch)
-    check_method(method)
-    target, options = choose_target(backend, precision), options or ModelOptions()
-    labelled = read_dataset(val) if val else None
-    source = load_source(model, weights, options, progress)
-    class_names = source.contract.head.class_names
-    classes = map_classes(class_names, labelled.class_names, class_map, needed=()) if labelled else None
-    builder = _plan_builder(target, workspace_mb, timing_cache, progress)
+    recover_folder(output)
+    check_output(output, model)
+    options = options or ModelOptions()
+    keywords = {
+        "backend": backend,
+        "precision": precision,
+        "head": head,
+        "batch": batch,
+        "method": method,
+        "max_frames": max_frames,
+        "workspace_mb": workspace_mb,
+        "check_frames": check_frames,
+        "fps": fps,
+        "sizes": sizes,
+    }
+    given = read_recipe(recipe) if recipe else {}
+    if options.size_hw or options.long_side:  # a size that is named now goes before a rate that was asked for earlier
+        given["fps"] = None
+    given |= {keyword: value for keyword, value in keywords.items() if value is not None}
+    long_sides = given.pop("sizes", ())
+    request = merged_request(rebuilt.manifest if rebuilt else None, given)
 
-    with whole_folder(output, FILE_NAMES) as draft:
-        frames = Path(calibration) if calibration else None
-        evidence = gather_evidence(
-            source, options, frames, labelled, rebuilt, max_frames, method, output / TABLE, progress
-        )
-        source, gate_frames = evidence.source, evidence.gate_frames
-        accuracy = AccuracyGate(source, gate_frames, classes, progress) if gate_frames else None
-        counts = [*evidence.busiest_cells, *([accuracy.busiest_cells] if accuracy else [])]
-        busiest_cells = tuple(np.max(np.array(counts), axis=0).tolist()) if counts else ()
-        candidates = list_candidates(target, head, evidence, bool(busiest_cells))
-        (scratch := draft / "candidates").mkdir()
-        planner = Planner(source, evidence.table, busiest_cells, batch, bool(labelled))
-        write = FolderWriter(name, planner, target, builder, scratch).write
-        vet = partial(vet_engine, evidence=evidence, accuracy=accuracy, progress=progress)
-        chosen = choose_engine(candidates, write, vet, next(gate_frames.sample(1)) if gate_frames else None, progress)
-        for path in chosen.path.iterdir():
-            path.rename(draft / path.name)
-        shutil.rmtree(scratch)
-        sha256 = dict(chosen.manifest.sha256)
-        if gate_frames and check_frames:
-            gate_frames.save(draft, source)
-            sha256 |= {name: sha256_of(draft / name) for name in (CHECK_FRAMES, CHECK_BOXES)}
-        manifest = msgspec.structs.replace(
-            chosen.manifest,
-            sha256=sha256,
-            kept_by_reshaping=accuracy.share_kept_by_reshaping() if accuracy else None,
-            build_s=round(time.perf_counter() - started, 1),
-        )
-        (draft / MANIFEST).write_bytes(to_json(manifest))
-    return EngineFolder(output, manifest)
+    with logged() as log:
+        targets = choose_targets(request, bool(recipe), Path(timing_cache) if timing_cache else None, progress)
+        labelled = read_dataset(val) if val else None
+        source = load_source(model, weights, options, progress)
+        class_names = source.contract.head.class_names
+        classes = map_classes(class_names, labelled.class_names, class_map, needed=()) if labelled else None
+        footage = Footage(Path(calibration) if calibration else None, labelled, classes, rebuilt)
+        source, frame_hw = shaped_source(source, options, footage, bool(rebuilt))
+        earlier = open_earlier(output)
+        replaces = holds_other_weights(output, earlier, source)
+        if replaces and not replace:
+            raise InputError(
+                f"{output} holds another model, which this build would destroy. "
+                "Give -o another folder, or pass --replace."
+            )
 
+        with whole_folder(output, owned_files(earlier)) as draft:
+            store = Store(draft)
+            if earlier and not replaces:
+                store.carry_over(earlier, source.sha256, skips_damage=True)
+            if rebuilt:
+                store.carry_over(rebuilt, source.sha256, skips_damage=False)
+            request = msgspec.structs.replace(request, frame_hw=frame_hw or request.frame_hw)
+            sizes_hw = sizes_to_prepare(source, request, options, long_sides, footage, store)
+            request = msgspec.structs.replace(request, sizes_hw=sizes_hw)
 
-def _checked_head(head: HeadChoice, batch: int) -> HeadChoice:
-    if head not in get_args(HeadChoice):
-        raise InputError(f"Unknown head {head!r}. Use {', '.join(get_args(HeadChoice))}.")
-    if not 1 <= batch <= MAX_BATCH:
-        raise InputError(f"The batch is {batch}. It must be from 1 to {MAX_BATCH}.")
-    if batch > 1 and head == "sparse":
-        raise InputError("A batched engine has a dense head. Leave out --head sparse, or use --batch 1.")
-    return "dense" if batch > 1 else head
-
-
-def _plan_builder(
-    target: Target, workspace_mb: int, timings: str | Path | None, progress: Progress
-) -> PlanBuilder | None:
-    if not target.library:
-        return None
-    timings = Path(timings or default_timing_cache(target.library, target.gpu))
-    return PlanBuilder(target.library, workspace_mb, timings, progress)
-
-
-def _check_output(output: Path, model: str | Path) -> None:
-    is_engine = (output / MANIFEST).is_file() and any((output / name).is_file() for name in (SOURCE, MODEL))
-    if output.exists() and not is_engine and not (output.is_dir() and not any(output.iterdir())):
-        raise InputError(f"{output} exists and is not an engine folder. Give -o a new or empty folder.")
-    if Path(model).resolve() in {(output / name).resolve() for name in FILE_NAMES}:
-        raise InputError(f"Building into {output} would overwrite {model}. To rebuild it, pass the folder as MODEL.")
+            steps = Steps(source, request, targets, footage, store, progress)
+            steps.prepare(named_method=given.get("method"))
+            engine, size_results = steps.compile(draft / "candidates")
+            files = steps.move_in(engine, draft)
+            folder = sealed(
+                EngineFolder(draft, engine.folder.manifest),
+                {**files, LOG: log.contents},
+                name=name,
+                request=request,
+                attempts=engine.attempts,
+                sizes=size_results,
+                preparations=tuple(store.preparations.values()),
+                tables=tuple(store.tables),
+                warnings=tuple(log.warnings),
+                build_s=round(log.elapsed_s, 1),
+            )
+    return EngineFolder(output, folder.manifest)

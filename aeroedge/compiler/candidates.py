@@ -1,117 +1,94 @@
-"""Building a few engines, timing them here, and keeping the fastest that keeps its accuracy."""
+"""Which engines a build tries, and the rule by which it keeps one. docs/engines.md states the rule for users."""
 
-import operator
-from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-import msgspec
-import numpy as np
+from aeroedge.compiler.prepare import Preparer
+from aeroedge.compiler.targets.base import Target
+from aeroedge.core.prepared import Gate, GraphKind, Precision, Request
 
-from aeroedge.benchmark.timing import time_engines
-from aeroedge.compiler.evidence import Evidence
-from aeroedge.compiler.targets.choose import Target
-from aeroedge.core.errors import InputError, ModelError, first_line
-from aeroedge.core.manifest import Attempt, Backend, EngineFolder, Gate, Precision
-from aeroedge.core.progress import Progress
-
-_CALLS_ON_A_CPU, _CALLS_ON_A_GPU = 12, 100
-_LEAST_GAIN = 1.03  # what each way in which a candidate departs from the simplest must gain
-
-HeadChoice = Literal["auto", "dense", "sparse"]
+# The most of a simpler engine's latency that another may have, and still be taken.
+LOSSY_SHARE, LESS_SIMPLE_SHARE = 0.9, 0.97
 
 
 class Candidate(NamedTuple):
-    backend: Backend
-    precision: Precision
-    sparse: bool
-    aggressive: bool = False  # INT8 with fewer layers returned to float
+    target: Target
+    kind: GraphKind
 
     def __str__(self) -> str:
-        on = " on OpenVINO" * (self.backend == "openvino")
-        return f"{'aggressive ' * self.aggressive}{self.precision.upper()}{on}, {'sparse' if self.sparse else 'dense'}"
+        return self.kind.title(" on OpenVINO" * (self.target.backend == "openvino"))
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.kind.precision in ("int8", "bf16")
+
+    @property
+    def dense(self) -> "Candidate":
+        return Candidate(self.target, self.kind._replace(sparse=False))
+
+    def at_precision(self, precision: Precision) -> "Candidate":
+        return Candidate(self.target, GraphKind(precision, batch=self.kind.batch))
 
 
-def list_candidates(target: Target, head: HeadChoice, evidence: Evidence, sized: bool) -> list[Candidate]:
-    """Simplest first. What the user has not asked for is tried only where it can be both timed and gated."""
-    table, gate_frames = evidence.table, evidence.gate_frames
-    if target.precision == "int8" and not table:
-        raise InputError(
-            "INT8 needs calibration at this input size. Pass --calibration with a folder of images, a video, "
-            "or a table from aeroedge calibrate."
-        )
-    if head == "sparse" and not sized:
-        raise InputError(
-            "A sparse head is sized from real frames, and needs a model with strides. Pass --calibration or --val."
-        )
-    explores = bool(gate_frames) and bool(target.gpu or not target.library)
-    kinds = [(target.backend, target.precision), *(target.alternatives if explores else ())]
-    heads = [False, True] if head == "auto" and explores and sized else [head == "sparse"]
-    labelled = bool(gate_frames and gate_frames.labelled)  # only labels show a loss as small as 1%
-    candidates = []
-    for backend, precision in kinds:
-        if precision != "int8" or (table and (labelled or target.precision == "int8")):
-            # A TensorRT build takes minutes on a Jetson, so it gets no second INT8.
-            tries_aggressive = precision == "int8" and backend == "openvino" and labelled and table and not table.tuned
-            candidates += [
-                Candidate(backend, precision, x, aggressive)
-                for aggressive in {False, bool(tries_aggressive)}
-                for x in heads
-            ]
-    return candidates
+def list_candidates(targets: Sequence[Target], request: Request, preparer: Preparer) -> list[Candidate]:
+    """Simplest first. The others are tried only where frames have been seen, and engines can be timed."""
+    kinds = [(target, kind) for target in targets for kind in _kinds(target, request, preparer)]
+    heads = _heads(request, preparer)
+    candidates = [
+        Candidate(target, kind._replace(sparse=sparse, batch=request.batch))
+        for target, kind in kinds
+        for sparse in heads
+    ]
+    return candidates if preparer.has_seen_frames and targets[0].compares_engines else candidates[:1]
 
 
-def choose_engine(
-    candidates: Sequence[Candidate],
-    build: Callable[[Candidate], EngineFolder],
-    vet: Callable[[EngineFolder, Candidate], EngineFolder],
-    image: np.ndarray | None,
-    progress: Progress,
-) -> EngineFolder:
-    """`candidates` come simplest first. `vet` adds the checks' results to a manifest, and raises if they fail.
-
-    Vetting is the slow part, so it goes from the fastest down, and stops at the first that is shown to be good. If
-    none is, the simplest that did not fail is kept.
-    """
-    built, vetted, failures = {}, {}, {}
-    for candidate in candidates:
-        try:
-            built[candidate] = build(candidate)
-        except ModelError as error:
-            failures[candidate] = error
-    latency_ms = _time(built, image, progress) if len(built) > 1 and image is not None else {}
-    departures = {one: sum(map(operator.ne, one, candidates[0])) for one in built}
-    chosen = None
-    for candidate in sorted(built, key=lambda one: latency_ms.get(one, 0) * _LEAST_GAIN ** departures[one]):
-        try:
-            vetted[candidate] = vet(built[candidate], candidate)
-        except ModelError as error:
-            failures[candidate] = error
-            continue
-        if candidate == candidates[0] or _looks_good(vetted[candidate].manifest.gate):
-            chosen = candidate
-            break
-    if not vetted:
-        raise failures[candidates[0]]
-    chosen = chosen or min(vetted, key=candidates.index)
-
-    def outcome(candidate: Candidate) -> str:
-        if candidate in failures:
-            return first_line(failures[candidate])
-        return (
-            "kept" if candidate == chosen else "not shown to keep its accuracy" if candidate in vetted else "no faster"
-        )
-
-    attempts = tuple(Attempt(str(one), latency_ms.get(one), outcome(one)) for one in candidates)
-    return EngineFolder(vetted[chosen].path, msgspec.structs.replace(vetted[chosen].manifest, attempts=attempts))
+def gpu_kinds(request: Request, preparer: Preparer) -> list[GraphKind]:
+    """The graphs that a later rebuild for TensorRT may want."""
+    kinds = [GraphKind("fp16")]
+    if preparer.evidence.table and request.precision != "fp16":
+        kinds.append(GraphKind("int8", "regions"))
+    heads = sorted({False, *_heads(request, preparer)})
+    return [kind._replace(sparse=sparse, batch=request.batch) for kind in kinds for sparse in heads]
 
 
-def _looks_good(gate: Gate | None) -> bool:
-    return bool(gate and gate.measures and all(one.share >= one.limit for one in gate.measures))
+def _kinds(target: Target, request: Request, preparer: Preparer) -> list[GraphKind]:
+    table = preparer.evidence.table
+    # A tuned table has already learned to live with its layers.
+    tries_every_style = table and not table.tuned and preparer.has_seen_labels
+    int8 = [GraphKind("int8", style) for style in target.int8_styles[: None if tries_every_style else 1]]
+    if request.precision != "auto":
+        return int8 if request.precision == "int8" else [GraphKind(request.precision)]
+    kinds = [GraphKind(target.usual_precision)]
+    if "bf16" in target.faster_precisions:
+        kinds.append(GraphKind("bf16"))
+    if "int8" in target.faster_precisions and table:
+        kinds += int8
+    return kinds
 
 
-def _time(built: dict[Candidate, EngineFolder], image: np.ndarray, progress: Progress) -> dict[Candidate, float]:
-    progress("Timing the candidates", 0, None)
-    calls = _CALLS_ON_A_GPU if next(iter(built.values())).manifest.gpu else _CALLS_ON_A_CPU
-    latency_ms = time_engines([folder.path for folder in built.values()], image, calls, turn=4)
-    progress("Timing the candidates", 1, 1)
-    return {one: round(ms, 3) for one, ms in zip(built, latency_ms, strict=True)}
+def _heads(request: Request, preparer: Preparer) -> list[bool]:
+    """For each: whether it is sparse."""
+    if request.head == "auto" and request.batch == 1 and preparer.can_be_sparse:
+        return [False, True]
+    return [request.head == "sparse"]
+
+
+def has_small_loss(gate: Gate | None) -> bool:
+    """Only labels show a loss as small as 1%."""
+    return gate is not None and gate.verdict == "pass" and gate.map_share is not None
+
+
+def fastest(latency_ms: Mapping[Candidate, float]) -> Candidate:
+    """Of candidates that come simplest first."""
+    lossless = _simplest_of_the_fastest({one: ms for one, ms in latency_ms.items() if not one.is_lossy})
+    limit_ms = LOSSY_SHARE * min((ms for one, ms in latency_ms.items() if not one.is_lossy), default=float("inf"))
+    lossy = _simplest_of_the_fastest({one: ms for one, ms in latency_ms.items() if one.is_lossy and ms <= limit_ms})
+    return lossy or lossless or next(iter(latency_ms))
+
+
+def _simplest_of_the_fastest(latency_ms: Mapping[Candidate, float]) -> Candidate | None:
+    best = None
+    for candidate, ms in latency_ms.items():
+        if best is None or ms <= LESS_SIMPLE_SHARE * latency_ms[best]:
+            best = candidate
+    return best

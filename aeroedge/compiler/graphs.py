@@ -1,13 +1,14 @@
 """Small tools that the ONNX passes share. Layers are found by structure, never by name."""
 
 from collections.abc import Callable, Iterable, Iterator
+from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from aeroedge.core.contract import InputSpec
+from aeroedge.core.contract import DISTANCES, LOGITS, Contract, InputSpec
 from aeroedge.core.errors import ModelError, first_line
 from aeroedge.runtime.backends.onnxruntime import open_session
 
@@ -121,6 +122,33 @@ def tail(graph: Graph) -> list[Node]:
     last = last_layers(graph)
     body = reach(last, producers).keys() | set(map(id, last))
     return [node for node in graph.nodes if id(node) not in body]
+
+
+def decoding_of(graph: Graph, output: Tensor) -> list[Node]:
+    """The part of the tail that this output comes through."""
+    feeding = reach(output.inputs, producers).keys() | set(map(id, output.inputs))
+    return [node for node in tail(graph) if id(node) in feeding]
+
+
+def operators_after_layers(graph: Graph, output: Tensor) -> set[str]:
+    return {node.op for node in decoding_of(graph, output)}
+
+
+def set_outputs(graph: Graph, logits: Tensor, distances: Tensor, contract: Contract) -> None:
+    """Give these tensors the contract's names and shapes. Those that had the names keep running under others."""
+    for old in graph.outputs:
+        old.name += f"/{len(graph.nodes)}"
+    graph.outputs = [logits, distances]
+    for output, name in zip(graph.outputs, (LOGITS, DISTANCES), strict=True):
+        output.name, output.shape = name, contract.shapes[name]
+
+
+def multiply_adds(node: Node) -> int:
+    if node.op == "Conv":
+        return prod(node.outputs[0].shape) * prod(node.inputs[1].shape[1:])
+    if node.op in ("MatMul", "Gemm"):
+        return prod(node.outputs[0].shape) * node.inputs[0].shape[-1]
+    return 0
 
 
 def selects(nodes: list[Node]) -> bool:

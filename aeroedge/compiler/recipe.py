@@ -5,7 +5,10 @@ from typing import Any
 
 import msgspec
 
+from aeroedge.core.errors import InputError
 from aeroedge.core.files import read_toml
+
+_SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
 
 
 class _Recipe(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -18,8 +21,13 @@ class _Recipe(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     batch: int | None = None
     max_frames: int | None = None
     workspace_mb: int | None = None
+    fps: float | None = None
+    sizes: list[int] | None = None
 
 
-def read_recipe(path: str | Path) -> dict[str, Any]:
-    """Keywords for `build_engine`."""
+def read_recipe(recipe: str | Path) -> dict[str, Any]:
+    """Keywords for `build_engine`, from a shipped recipe's name or from a file."""
+    path = _SHIPPED.get(str(recipe).lower(), Path(recipe))
+    if not path.exists():
+        raise InputError(f"There is no recipe {recipe}. Give a TOML file, or one of {', '.join(_SHIPPED)}.")
     return msgspec.to_builtins(read_toml(path, _Recipe, "recipe"))

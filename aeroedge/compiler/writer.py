@@ -1,88 +1,90 @@
-"""Writing one candidate's engine folder."""
+"""Writing engine folders: one for each candidate, so that it can be run, and then the one that is kept."""
 
+import shutil
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-import onnx
+import msgspec
 
-from aeroedge.compiler.candidates import Candidate
-from aeroedge.compiler.importing.options import metadata_of
-from aeroedge.compiler.int8.table import table_bytes
-from aeroedge.compiler.precision import Planner, PrecisionPlan
-from aeroedge.compiler.targets.choose import Target
-from aeroedge.compiler.targets.tensorrt import PlanBuilder
-from aeroedge.core.errors import ModelError
+from aeroedge.compiler.prepare import Preparer
+from aeroedge.compiler.targets.base import Compiled, Target
 from aeroedge.core.files import sha256_of, to_json
-from aeroedge.core.manifest import BLOB, MANIFEST, MODEL, PLAN, SOURCE, TABLE, EngineFolder, Manifest, Plan
+from aeroedge.core.manifest import (
+    BLOB,
+    DENSE_BLOB,
+    DENSE_MODEL,
+    DENSE_PLAN,
+    MANIFEST,
+    MODEL,
+    PLAN,
+    EngineFolder,
+    Manifest,
+)
+from aeroedge.core.prepared import PreparedGraph
 from aeroedge.core.version import VERSION
 from aeroedge.runtime import machine
-from aeroedge.runtime.backends import openvino
-from aeroedge.runtime.backends.select import CPU_BACKENDS
+
+_AS_DENSE = {MODEL: DENSE_MODEL, PLAN: DENSE_PLAN, BLOB: DENSE_BLOB}
+_PACKAGES = ("onnx", "onnxsim", "onnxruntime", "onnxruntime-gpu", "openvino", "cuda-bindings")
 
 
-@dataclass(frozen=True)
-class FolderWriter:
-    name: str
-    planner: Planner
-    target: Target
-    builder: PlanBuilder | None
-    scratch: Path
+def write_candidate(
+    path: Path, preparer: Preparer, graph: PreparedGraph, target: Target, compiled: Compiled, dense: EngineFolder | None
+) -> EngineFolder:
+    """`dense` is the engine that finishes the frames that overflow a sparse head."""
+    shutil.copyfile(preparer.path_of(graph), path / MODEL)
+    for name, dense_name in _AS_DENSE.items():
+        if dense and name in dense.manifest.sha256:
+            shutil.copyfile(dense.path / name, path / dense_name)
+    source, table, preparation = preparer.source, preparer.evidence.table, preparer.preparation
+    manifest = Manifest(
+        name=path.name,
+        model_sha256=source.sha256,
+        contract=graph.contract,
+        precision=graph.precision,
+        backend=target.backend,
+        cpu_fallback=target.cpu_fallback,
+        platform=machine.platform_name(),
+        gpu=target.gpu,
+        plan=compiled.plan,
+        blob_for=compiled.blob_for,
+        versions=_versions(),
+        sha256={},
+        convolutions=graph.convolutions,
+        int8_convolutions=len(graph.int8_layers),
+        int8_share=graph.int8_share if graph.int8_layers else None,
+        borders=graph.borders,
+        fp32_for_range=graph.fp32_for_range,
+        calibration_frames=table.frames if table else None,
+        calibration_method=table.method + ", fine-tuned" * bool(table.tuned) if table else None,
+        check=graph.check,
+        gate=graph.gate,
+        reshaped_from_hw=source.reshaped_from_hw,
+        kept_by_reshaping=preparation.kept_by_reshaping,
+        busiest_cells=preparation.busiest_cells or (),
+        source_contract=source.imported.contract,
+        dense_contract=dense.manifest.contract if dense else None,
+    )
+    return sealed(EngineFolder(path, manifest), compiled.files)
 
-    def write(self, candidate: Candidate) -> EngineFolder:
-        layers = self.planner.plan(candidate)
-        if candidate.precision == "bf16" and (candidate.sparse or not layers.contract.head.strides):
-            raise ModelError("bf16 is too coarse for a head that gives boxes in pixels. Use --precision fp32.")
-        (folder := self.scratch / "-".join(map(str, candidate))).mkdir()
-        plan = self._write_files(folder, layers)
-        if candidate.backend == "openvino":
-            (folder / BLOB).write_bytes(
-                openvino.compile_blob((folder / MODEL).read_bytes(), layers.precision == "bf16")
-            )
-        manifest = self._manifest(folder, candidate, layers, plan)
-        (folder / MANIFEST).write_bytes(to_json(manifest))
-        return EngineFolder(folder, manifest)
 
-    def _write_files(self, folder: Path, layers: PrecisionPlan) -> Plan | None:
-        plan, source, table = None, self.planner.source, self.planner.table
-        if self.builder:
-            serialized, model, plan = self.builder.build(layers)
-            (folder / PLAN).write_bytes(serialized)
-        else:  # a CPU gains nothing from FP16 between its INT8 layers
-            model = layers.model if self.target.backend in CPU_BACKENDS and layers.int8_layers else layers.typed_model()
-        onnx.helper.set_model_props(model, metadata_of(source.model))
-        onnx.checker.check_model(model, full_check=True)
-        (folder / MODEL).write_bytes(model.SerializeToString())
-        (folder / SOURCE).write_bytes(source.model.SerializeToString())
-        if table:
-            (folder / TABLE).write_bytes(table_bytes(table))
-        return plan
+def sealed(folder: EngineFolder, files: Mapping[str, bytes], **fields: Any) -> EngineFolder:
+    """Add `files`, and write a manifest that has `fields` and the hash of everything in the folder."""
+    for name, contents in files.items():
+        (folder.path / name).write_bytes(contents)
+    paths = sorted(path for path in folder.path.rglob("*") if path.is_file() and path != folder.path / MANIFEST)
+    sha256 = {path.relative_to(folder.path).as_posix(): sha256_of(path) for path in paths}
+    manifest = msgspec.structs.replace(folder.manifest, sha256=sha256, **fields)
+    (folder.path / MANIFEST).write_bytes(to_json(manifest))
+    return EngineFolder(folder.path, manifest)
 
-    def _manifest(self, folder: Path, candidate: Candidate, layers: PrecisionPlan, plan: Plan | None) -> Manifest:
-        source, table, versions = self.planner.source, self.planner.table, {"aeroedge": VERSION}
-        for package in ("onnx", "onnxsim", "onnxruntime", "onnxruntime-gpu", "openvino", "cuda-bindings"):
-            with suppress(metadata.PackageNotFoundError):
-                versions[package] = metadata.version(package)
-        return Manifest(
-            name=self.name,
-            model_sha256=source.sha256,
-            contract=layers.contract,
-            precision=layers.precision,
-            backend=candidate.backend,
-            cpu_fallback=self.target.cpu_fallback,
-            platform=machine.platform_name(),
-            gpu=self.target.gpu,
-            plan=plan,
-            blob_for=openvino.blob_target() if candidate.backend == "openvino" else None,
-            versions=versions,
-            sha256={path.name: sha256_of(path) for path in sorted(folder.iterdir())},
-            convolutions=layers.convolutions,
-            int8_convolutions=len(layers.int8_layers),
-            int8_share=layers.int8_share,
-            fp32_for_range=layers.out_of_range,
-            calibration_frames=table.frames if table else None,
-            calibration_method=table.method + ", fine-tuned" * bool(table.tuned) if table else None,
-            reshaped_from_hw=source.reshaped_from_hw,
-            busiest_cells=self.planner.busiest_cells,
-        )
+
+def _versions() -> dict[str, str]:
+    versions = {"aeroedge": VERSION}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

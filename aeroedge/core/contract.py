@@ -1,8 +1,10 @@
 """The one interface between a network and the runtime, whatever the model and the backend.
 
-images     (batch, 3, height, width)   float32, letterboxed and normalised as InputSpec says
-logits     (batch, classes, cells)     float32, before the sigmoid
-distances  (batch, 4, cells)           float32: left, top, right and bottom from the cell's centre, in strides
+images     (batch, 3, height, width)   letterboxed and normalised as InputSpec says
+logits     (batch, classes, cells)     before the sigmoid
+distances  (batch, 4, cells)           left, top, right and bottom from the cell's centre, in strides
+
+That is the plain contract, in float32. A prepared graph may differ from it: see `Head` and `Contract.float16`.
 """
 
 from math import prod
@@ -77,8 +79,11 @@ class Head(msgspec.Struct, frozen=True, omit_defaults=True):
     A model that decodes its own boxes has no `strides`: every cell then sits at the origin with stride 1, so that
     its distances are (-x1, -y1, x2, y2).
 
-    So it is with a sparse head, which gives only the best `sparse` cells of each level. One more cell follows them,
-    with no box: its logits are the best that was left out, and so tell whether a frame overflowed.
+    With more than one of `bins`, distances has 4 * bins rows: for each side, the logits of a distribution (DFL).
+
+    A sparse head gives only the best `sparse` cells of each level. One more cell follows them, with no box: its logits
+    are the best that was left out, and so tell whether a frame overflowed. If it `lists_cells`, three more rows of
+    distances hold each cell's column, row and stride. If not, its cells sit at the origin too.
     """
 
     class_names: tuple[str, ...]
@@ -86,12 +91,15 @@ class Head(msgspec.Struct, frozen=True, omit_defaults=True):
     strides: tuple[int, ...]
     needs_nms: bool
     sparse: tuple[int, ...] = ()
+    bins: Annotated[int, msgspec.Meta(ge=1, le=256)] = 1
+    lists_cells: bool = False
 
 
 class Contract(msgspec.Struct, frozen=True, omit_defaults=True):
     input: InputSpec
     head: Head
     batch: Annotated[int, msgspec.Meta(ge=1, le=MAX_BATCH)] = 1
+    float16: tuple[str, ...] = ()  # the names of the tensors that are not float32
 
     def __post_init__(self) -> None:
         """The kernels size their buffers by this, and a manifest may have been edited."""
@@ -107,8 +115,16 @@ class Contract(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         cells = self.head.cell_count
-        of_one = {IMAGES: self.input.shape[1:], LOGITS: (len(self.head.class_names), cells), DISTANCES: (4, cells)}
+        rows = 4 * self.head.bins + (3 if self.head.lists_cells else 0)
+        of_one = {IMAGES: self.input.shape[1:], LOGITS: (len(self.head.class_names), cells), DISTANCES: (rows, cells)}
         return {name: (self.batch, *shape) for name, shape in of_one.items()}
+
+    @property
+    def dtypes(self) -> dict[str, np.dtype]:
+        return {name: np.dtype(np.float16 if name in self.float16 else np.float32) for name in self.shapes}
+
+    def size_bytes(self, name: str) -> int:
+        return prod(self.shapes[name]) * self.dtypes[name].itemsize
 
     def cells(self) -> np.ndarray:
         """(3, cells) float32: see `grid_cells`."""
@@ -116,9 +132,9 @@ class Contract(msgspec.Struct, frozen=True, omit_defaults=True):
             return grid_cells(self.input.size_hw, self.head.strides)
         return np.repeat(np.array([[0], [0], [1]], np.float32), self.head.cell_count, axis=1)
 
-    def dense(self) -> "Contract":
-        """That of the graph before it was batched, or its head made sparse."""
-        if not self.head.sparse:
+    def plain(self) -> "Contract":
+        """That of the float model at this size: dense, decoded, in float32, for one image."""
+        if not self.head.strides:
             return Contract(self.input, self.head)
         return dense_contract(self.input, self.head.class_names, self.head.strides, self.head.needs_nms)
 
@@ -141,6 +157,27 @@ def grid_cells(size_hw: tuple[int, int], strides: tuple[int, ...]) -> np.ndarray
 def boxes_xyxy(distances: np.ndarray, cells: np.ndarray) -> np.ndarray:
     """(4, n) corners in input pixels, from (4, n) distances and their (3, n) cells."""
     return np.concatenate([cells[:2] - distances[:2], cells[:2] + distances[2:]]) * cells[2]
+
+
+def read_boxes(distances: np.ndarray, positions: np.ndarray, head: Head, cells: np.ndarray) -> np.ndarray:
+    """(4, n) corners in input pixels of n cells, from one image's distances. `cells` is the contract's."""
+    rows = distances.take(positions, axis=1).astype(np.float32)
+    if head.lists_cells:
+        own_cells = rows[-3:] + np.array([[0.5], [0.5], [0]], np.float32)
+    else:
+        own_cells = cells.take(positions, axis=1)
+    return boxes_xyxy(mean_of_bins(rows[: 4 * head.bins]), own_cells)
+
+
+def mean_of_bins(rows: np.ndarray) -> np.ndarray:
+    """From (4 * bins, n) to (4, n): the mean of each side's distribution. A single bin holds the distance itself."""
+    bins = len(rows) // 4
+    if bins == 1:
+        return rows
+    logits = rows.reshape(4, bins, rows.shape[1])
+    with np.errstate(invalid="ignore"):  # infinity gives NaN, which the caller reports
+        weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return (weights * np.arange(bins, dtype=np.float32)[:, None]).sum(axis=1) / weights.sum(axis=1)
 
 
 def scores_of(logits: np.ndarray) -> np.ndarray:

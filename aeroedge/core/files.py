@@ -15,7 +15,7 @@ import msgspec
 from aeroedge.core.errors import AeroEdgeError, InputError
 
 T = TypeVar("T")
-_OLD = "old"
+_WORK, _OLD = "work", "old"
 
 
 @contextmanager
@@ -31,6 +31,20 @@ def make_parent(target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
 
 
+def _scratch_path(target: Path) -> Path:
+    return target.with_name(f".aeroedge-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}")
+
+
+def recover_folder(target: Path) -> None:
+    """Put back a folder whose writer was killed between the two renames of `whole_folder`."""
+    if target.exists():
+        return
+    target = target.resolve()
+    if (_scratch_path(target) / _WORK / _OLD).is_dir():
+        with _scratch_beside(target):
+            pass  # taking the scratch folder clears it
+
+
 @contextmanager
 def _scratch_beside(target: Path) -> Iterator[Path]:
     """A hidden folder on the target's file system, so that renaming out of it is atomic.
@@ -39,8 +53,8 @@ def _scratch_beside(target: Path) -> Iterator[Path]:
     """
     import filelock  # slow to load, and a detector writes nothing
 
-    scratch = target.with_name(f".aeroedge-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}")
-    work = scratch / "work"
+    scratch = _scratch_path(target)
+    work = scratch / _WORK
     with _writing(target):
         scratch.mkdir(parents=True, exist_ok=True)
         try:
@@ -108,24 +122,25 @@ def whole_file(target: Path) -> Iterator[Path]:
 def whole_folder(target: Path, owned: Collection[str]) -> Iterator[Path]:
     """Yield a folder to fill; it replaces `target` only if the block succeeds.
 
-    Entries of the old folder whose names are not in `owned` are the user's, and carry over.
+    `owned` holds paths within the folder. The old folder's other entries are the user's, and carry over.
     """
     target = target.resolve()
     with _scratch_beside(target) as scratch:
         (draft := scratch / "new").mkdir()
         yield draft
-        for path in draft.iterdir():
+        written = [path for path in draft.rglob("*") if path.is_file()]
+        for path in written:
             _flush(path)
+        replaced = {target / name for name in owned} | {target / path.relative_to(draft) for path in written}
+
+        def not_the_users(folder: str, names: list[str]) -> list[str]:
+            return [name for name in names if Path(folder, name) in replaced]
+
         if target.exists():
-            shutil.copytree(
-                target,
-                draft,
-                symlinks=True,
-                dirs_exist_ok=True,
-                ignore=lambda folder, _: owned if Path(folder) == target else (),
-            )
+            shutil.copytree(target, draft, symlinks=True, dirs_exist_ok=True, ignore=not_the_users)
             target.rename(scratch / _OLD)
         draft.rename(target)
+        sync_folder(target.parent)  # before the old folder is deleted
 
 
 def refuse_non_file(target: Path) -> None:

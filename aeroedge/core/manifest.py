@@ -1,29 +1,34 @@
 """An engine folder and its `manifest.json`. docs/formats.md describes both."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from aeroedge.core.contract import Contract
 from aeroedge.core.errors import EngineError
-from aeroedge.core.files import read_versioned, sha256_of
+from aeroedge.core.files import read_versioned, recover_folder, sha256_of
+from aeroedge.core.prepared import Backend, Border, Check, Gate, Precision, Preparation, Request
 
-FORMAT_VERSION = 3
-MANIFEST, SOURCE, MODEL, PLAN, TABLE = "manifest.json", "source.onnx", "model.onnx", "model.engine", "calibration.json"
-BLOB = "model.blob"
-CHECK_FRAMES, CHECK_BOXES = "check-frames.npz", "check-boxes.npz"
-FILE_NAMES = (MANIFEST, SOURCE, MODEL, PLAN, BLOB, TABLE, CHECK_FRAMES, CHECK_BOXES)
+FORMAT_VERSION = 4
+MANIFEST, SOURCE, TABLE = "manifest.json", "source.onnx", "calibration.json"
+MODEL, PLAN, BLOB = "model.onnx", "model.engine", "model.blob"
+DENSE_MODEL, DENSE_PLAN, DENSE_BLOB = "dense.onnx", "dense.engine", "dense.blob"
+KERNEL_CACHE, LAYERS, LOG = "kernels.cache", "layers.json", "build.log"
+CHECK_FRAMES, CHECK_BOXES = "check-frames.npz", "check-boxes.npz"  # only version 3 has the second
+PREPARED = "prepared"
+_COMPILED = (MODEL, PLAN, BLOB, DENSE_MODEL, DENSE_PLAN, DENSE_BLOB, KERNEL_CACHE, LAYERS)  # a rebuild makes them again
+FILE_NAMES = (MANIFEST, SOURCE, TABLE, *_COMPILED, LOG, CHECK_FRAMES, CHECK_BOXES)
+_PREPARED_FILE = re.compile(rf"{PREPARED}/\w[\w.-]*")
 
-Precision = Literal["fp32", "fp16", "bf16", "int8"]
-Backend = Literal["tensorrt", "onnxruntime", "onnxruntime-cuda", "openvino", "torch", "torch-cuda"]
 
-
-class Gpu(msgspec.Struct, frozen=True):
+class Gpu(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     capability: str  # "8.7"
     integrated: bool
+    multiprocessors: int | None = None  # all that tells an Orin Nano from an AGX Orin; missing before version 4
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -35,38 +40,19 @@ class Plan(msgspec.Struct, frozen=True):
     workspace_mb: int
 
 
-class Check(msgspec.Struct, frozen=True):
-    """The finished network beside the float model. Errors are medians, over the float outputs' standard deviation."""
-
-    ran: str  # what was run: the engine, or its graph where the engine cannot run
-    frames: str
-    logit_error: float
-    distance_error: float
-
-
-class Measure(msgspec.Struct, frozen=True):
-    """A figure of the engine's as a `share` of the float model's, with the 90% interval of a paired bootstrap."""
-
-    name: str
-    limit: float
-    share: float
-    low: float
-    high: float
-
-    def __str__(self) -> str:
-        return f"{self.name} {self.share:.1%} ({self.low:.1%} to {self.high:.1%}; {self.limit:.0%} is needed)"
-
-
-class Gate(msgspec.Struct, frozen=True):
-    verdict: Literal["pass", "fail", "inconclusive"]
-    frames: str
-    measures: tuple[Measure, ...]
-
-
 class Attempt(msgspec.Struct, frozen=True):
     candidate: str
     latency_ms: float | None  # frame to boxes; None if it was not timed
     outcome: str
+
+
+class SizeResult(msgspec.Struct, frozen=True):
+    """The best engine of one input size, for `--fps`."""
+
+    size_hw: tuple[int, int]
+    candidate: str
+    latency_ms: float | None
+    map50_95: float | None
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -86,21 +72,34 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     int8_convolutions: int
     fp32_for_range: tuple[str, ...]  # layers kept out of FP16 because their values come near its limit
     calibration_frames: int | None
-    check: Check | None = None  # None only while the build is under way
+    check: Check | None = None
     reshaped_from_hw: tuple[int, int] | None = None  # the size at which the graph was exported, if another
     kept_by_reshaping: float | None = None  # the float mAP50-95 at this size, over that at that one
-    busiest_cells: tuple[int, ...] = ()  # by level: the most that one frame fired, which sizes a sparse head
+    busiest_cells: tuple[int, ...] = ()  # by level: the most active cells in one frame, which sizes a sparse head
     gate: Gate | None = None  # None if there were no frames to try, or if the engine is the float model itself
     attempts: tuple[Attempt, ...] = ()
     int8_share: float | None = None  # of the multiply-adds
     calibration_method: str | None = None
     blob_for: str | None = None  # the OpenVINO and the CPU that can load `model.blob`
     build_s: float = 0.0
+    request: Request | None = None  # missing before version 4, like all that follows
+    source_contract: Contract | None = None  # of `source.onnx`
+    dense_contract: Contract | None = None  # of `dense.onnx`, which finishes the frames that overflow a sparse head
+    preparations: tuple[Preparation, ...] = ()
+    tables: tuple[str, ...] = ()  # every calibration table that the folder has had, the latest last
+    borders: tuple[Border, ...] = ()
+    plan_check: str | None = None  # how the plan compared with its graph; None if there is none, or it could not run
+    sizes: tuple[SizeResult, ...] = ()
+    warnings: tuple[str, ...] = ()
 
-    @property
-    def is_the_float_model(self) -> bool:
-        """Then it is what the gate would compare it with."""
-        return (self.backend, self.precision, self.contract.head.sparse) == ("onnxruntime", "fp32", ())
+
+class StoredNetwork(NamedTuple):
+    """A network's contract, and the names of its files."""
+
+    contract: Contract
+    graph: str
+    plan: str | None
+    blob: str | None
 
 
 @dataclass(frozen=True)
@@ -111,6 +110,7 @@ class EngineFolder:
     @classmethod
     def open(cls, path: str | Path) -> "EngineFolder":
         path = Path(path)
+        recover_folder(path)
         if not (path / MANIFEST).is_file():
             found = f"it has no {MANIFEST}" if path.is_dir() else "it is a file" if path.exists() else "it is missing"
             raise EngineError(f"{path} is not an engine folder: {found}. Make one with: aeroedge build-engine MODEL")
@@ -121,25 +121,41 @@ class EngineFolder:
     def rebuild_hint(self) -> str:
         return f"Rebuild it on this machine with: aeroedge build-engine {self.path}"
 
+    @property
+    def network(self) -> StoredNetwork:
+        return StoredNetwork(self.manifest.contract, MODEL, PLAN, BLOB)
+
+    @property
+    def dense_network(self) -> StoredNetwork | None:
+        """What finishes the frames that overflow a sparse head. Before version 4 only the float model can."""
+        manifest = self.manifest
+        if manifest.dense_contract:
+            return StoredNetwork(manifest.dense_contract, DENSE_MODEL, DENSE_PLAN, DENSE_BLOB)
+        if manifest.contract.head.sparse:
+            return StoredNetwork(manifest.contract.plain(), SOURCE, None, None)
+        return None
+
+    @property
+    def file_names(self) -> list[str]:
+        """Those that the manifest lists and a build could have written. An edited manifest may list anything."""
+        return [name for name in self.manifest.sha256 if name in FILE_NAMES or _PREPARED_FILE.fullmatch(name)]
+
     def is_intact(self, name: str) -> bool:
         path = self.path / name
-        return path.is_file() and sha256_of(path) == self.manifest.sha256.get(name)
+        return name in self.file_names and path.is_file() and sha256_of(path) == self.manifest.sha256.get(name)
 
     def file(self, name: str) -> Path:
         """The path of one of the folder's files, once it is known to be the file that the build wrote."""
         if self.is_intact(name):
             return self.path / name
         found = "is cut off or has changed since it was built" if (self.path / name).exists() else "is missing"
-        remedy = (
-            self.rebuild_hint if name in (MODEL, PLAN, BLOB) else "Copy the folder again, or build it from the model."
-        )
+        remedy = self.rebuild_hint if name in _COMPILED else "Copy the folder again, or build it from the model."
         raise EngineError(f"{self.path / name} {found}. {remedy}")
 
 
 def inspect_engine(path: str | Path) -> Manifest:
     """The manifest of an engine folder, after checking every file against its hash."""
     folder = EngineFolder.open(path)
-    for name in FILE_NAMES:
-        if name in folder.manifest.sha256:
-            folder.file(name)
+    for name in folder.file_names:
+        folder.file(name)
     return folder.manifest

@@ -20,3 +20,13 @@ def soft_agreement(one: Detections, other: Detections, confidence: float) -> tup
         credit += (alike * (sure.class_id[:, None] == twins.class_id)).max(axis=1, initial=0).sum()
         count += len(sure)
     return float(credit), count
+
+
+def objects_kept(reference: Detections, found: Detections, confidence: float) -> tuple[float, int]:
+    """How many of the reference's sure detections have a twin in `found`, and how many there are.
+
+    A twin is of any class, overlaps by half, and has at least half the score.
+    """
+    sure = reference[reference.confidence >= confidence]
+    is_twin = (ious(sure.xyxy, found.xyxy) >= 0.5) & (found.confidence >= sure.confidence[:, None] / 2)
+    return float(is_twin.any(axis=1).sum()), len(sure)

@@ -61,7 +61,9 @@ class Checkpoint:
     def untrained(name: str, class_names: tuple[str, ...]) -> "Checkpoint":
         """For timing. Its batch norms get biases: with none, values dwindle until FP16 loses them."""
         architecture = Architecture(name)
-        network = architecture.network(len(class_names))
+        with torch.random.fork_rng(devices=[]):  # the same weights each time, so that it may be built over itself
+            torch.manual_seed(0)
+            network = architecture.network(len(class_names))
         for layer in network.modules():
             if isinstance(layer, nn.BatchNorm2d):
                 layer.bias.data = torch.linspace(-0.5, 1.5, layer.num_features)

@@ -1,9 +1,10 @@
 """The pipelines for machines without a GPU."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cached_property
 from queue import SimpleQueue
 
 import numpy as np
@@ -13,6 +14,7 @@ from aeroedge.core.detections import Detections
 from aeroedge.core.frame import Frame, PixelFormat, as_frame, plane_shapes
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.decode import DecodeOptions, Decoder
+from aeroedge.runtime.overflow import DenseFallback
 from aeroedge.runtime.preprocess import Preprocessor, host_size_hw
 
 
@@ -34,8 +36,14 @@ class _OnHost:
 
 
 class CpuPipeline(_OnHost):
-    def __init__(self, network: HostNetwork, contract: Contract, options: DecodeOptions) -> None:
-        self._network = network
+    def __init__(
+        self,
+        network: HostNetwork,
+        contract: Contract,
+        options: DecodeOptions,
+        fallback: DenseFallback[HostNetwork] | None = None,
+    ) -> None:
+        self._network, self._options, self._fallback = network, options, fallback
         self._images = np.zeros(contract.shapes[IMAGES], np.float32)
         self._preprocessors = [Preprocessor(contract.input, one[None]) for one in self._images]
         self._decode = Decoder(contract, options)
@@ -44,18 +52,36 @@ class CpuPipeline(_OnHost):
     def submit(self, *frames: Frame) -> Callable[[], list[Detections]]:
         with self._lock:
             boxes = [preprocess(frame) for preprocess, frame in zip(self._preprocessors, frames, strict=False)]
+            decode, (logits, distances) = self._run()
+        return lambda: list(map(decode, logits, distances, boxes))
+
+    def _run(self) -> tuple[Decoder, Sequence[np.ndarray]]:
+        """The network's outputs, and the decoder for them."""
+        if not self._fallback:
+            return self._decode, self._network(self._images)
+        if not self._fallback.takes_next_frame():
             logits, distances = self._network(self._images)
-        return lambda: list(map(self._decode, logits, distances, boxes))
+            if not self._decode.overflows(logits[0]):
+                return self._decode, (logits, distances)
+            self._fallback.note_overflow()
+        decode, network = self._dense
+        return decode, network(self._images)
+
+    @cached_property
+    def _dense(self) -> tuple[Decoder, HostNetwork]:
+        """Loaded at the first overflow, which many runs never have."""
+        assert self._fallback
+        return Decoder(self._fallback.contract, self._options), self._fallback.load_network()
 
 
 class CpuPool(_OnHost):
     """Several pipelines at once, each on a thread, for the many tiles of a frame."""
 
-    def __init__(self, networks: list[HostNetwork], contract: Contract, options: DecodeOptions) -> None:
+    def __init__(self, pipelines: list[CpuPipeline]) -> None:
         self._idle: SimpleQueue[CpuPipeline] = SimpleQueue()
-        for network in networks:
-            self._idle.put(CpuPipeline(network, contract, options))
-        self._threads, self.frames_in_flight = ThreadPoolExecutor(len(networks)), 2 * len(networks)
+        for pipeline in pipelines:
+            self._idle.put(pipeline)
+        self._threads, self.frames_in_flight = ThreadPoolExecutor(len(pipelines)), 2 * len(pipelines)
 
     def submit(self, *frames: Frame) -> Callable[[], list[Detections]]:
         return self._threads.submit(self._run, frames).result

@@ -1,6 +1,7 @@
 """Network outputs to detections on the CPU. This is the CPU path, and the reference for kernels/decode.cu.
 
-Both do the same float32 operations in the same order, so their results are equal bit for bit.
+Both do the same float32 operations in the same order, so their results are equal bit for bit. Only where
+they decode DFL do boxes differ, in the last bits, as each has an exponential of its own.
 """
 
 import math
@@ -10,7 +11,7 @@ from functools import lru_cache
 import numpy as np
 
 from aeroedge.core.boxes import pairs_along_x, survivors
-from aeroedge.core.contract import Contract, Head, boxes_xyxy, scores_of
+from aeroedge.core.contract import Contract, Head, read_boxes, scores_of
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import EngineError, InputError
 from aeroedge.core.letterbox import Letterbox
@@ -52,16 +53,16 @@ class Decoder:
         self._min_logit = options.min_logit
 
     def __call__(self, logits: np.ndarray, distances: np.ndarray, box: Letterbox) -> Detections:
-        """`logits` is (classes, cells) and `distances` (4, cells)."""
-        overflowed = False
+        """The outputs for one image."""
+        overflowed = self.overflows(logits)
         if self._head.sparse:
-            logits, overflowed = logits[:, :-1], not logits[0, -1] <= self._min_logit
-        cell, class_id, logit = self._candidates(logits)
+            logits = logits[:, :-1]
+        cell, class_id, logit = self._candidates(logits.astype(np.float32, copy=False))
         limit = self._options.max_candidates(self._head)
         truncated = overflowed or len(cell) > limit
         order = np.lexsort((class_id, cell, -logit))[:limit]  # by logit, then cell, then class
         cell, class_id, logit = cell[order], class_id[order], logit[order]
-        xyxy = boxes_xyxy(distances.take(cell, axis=1), self._cells.take(cell, axis=1))
+        xyxy = read_boxes(distances, cell, self._head, self._cells)
         if not np.isfinite(xyxy).all():
             raise not_finite_error()
         if self._head.needs_nms:
@@ -70,6 +71,10 @@ class Decoder:
             kept = kept[: self._options.max_detections]
             xyxy, logit, class_id = xyxy.take(kept, axis=1), logit[kept], class_id[kept]
         return to_detections(_to_frame(xyxy, box).T, logit, class_id, truncated)
+
+    def overflows(self, logits: np.ndarray) -> bool:
+        """Whether a sparse head left out a cell that passes the threshold. NaN counts as passing."""
+        return bool(self._head.sparse) and not np.float32(logits[0, -1]) <= self._min_logit
 
     def _candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A head that needs NMS offers each cell's best class; an NMS-free head, every class over the threshold."""

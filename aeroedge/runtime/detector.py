@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import EngineError
 from aeroedge.core.frame import ColorMatrix, Frame, PixelFormat, as_frame
-from aeroedge.core.manifest import Backend, EngineFolder
+from aeroedge.core.manifest import EngineFolder
+from aeroedge.core.prepared import Backend
 from aeroedge.runtime.backends.base import Pipeline
 from aeroedge.runtime.backends.select import open_pipeline
 from aeroedge.runtime.decode import DecodeOptions

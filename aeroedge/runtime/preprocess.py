@@ -1,12 +1,13 @@
 """Frame to network input on the CPU. This is the CPU path, and the reference for kernels/preprocess.cu."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from aeroedge.core.contract import InputSpec
 from aeroedge.core.errors import InputError, require
-from aeroedge.core.frame import CHANNELS, MATRIX_UNIT, Frame, checked_size_hw, yuv_to_rgb
+from aeroedge.core.frame import CHANNELS, MATRIX_UNIT, Frame, as_frame, checked_size_hw, yuv_to_rgb
 from aeroedge.core.letterbox import Letterbox, fit
 
 
@@ -76,3 +77,12 @@ class Preprocessor:
             # OpenCV's one call that converts, scales and shifts in a single vectorised pass.
             self._cv2.addWeighted(rgb[colour], gain, rgb[colour], 0, bias, content, self._cv2.CV_32F)
         return box
+
+
+def network_inputs(images: Iterable[np.ndarray], spec: InputSpec) -> list[np.ndarray]:
+    """An input of its own for each BGR image."""
+    preprocess, inputs = Preprocessor(spec), []
+    for image in images:
+        preprocess(as_frame(image))
+        inputs.append(preprocess.images.copy())
+    return inputs

@@ -14,11 +14,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from aeroedge.compiler import graphs
-from aeroedge.compiler.defaults import DEFAULT_MAX_FRAMES, DEFAULT_TUNING_STEPS
+from aeroedge.compiler.defaults import DEFAULT_TUNING_STEPS
+from aeroedge.compiler.graph_maker import GraphMaker
 from aeroedge.compiler.importing.options import ModelOptions
 from aeroedge.compiler.importing.source import Source
 from aeroedge.compiler.int8.calibration import check_method, measure_table, source_and_frames
 from aeroedge.compiler.int8.frames import CalibrationData
+from aeroedge.compiler.int8.layers import describe
 from aeroedge.compiler.int8.qdq import (
     INT8_MAX,
     Int8Layer,
@@ -31,10 +33,10 @@ from aeroedge.compiler.int8.qdq import (
 )
 from aeroedge.compiler.int8.sensitivity import ErrorMeter
 from aeroedge.compiler.int8.table import CACHE_SUFFIX, CalibrationTable, TunedLayer, table_bytes
-from aeroedge.compiler.precision import Planner
 from aeroedge.core.contract import IMAGES
 from aeroedge.core.errors import InputError
 from aeroedge.core.files import refuse_overwriting, whole_file
+from aeroedge.core.prepared import DEFAULT_MAX_FRAMES, GraphKind
 from aeroedge.core.progress import Progress, silent
 from aeroedge.models.detector import choose_device
 from aeroedge.runtime.backends.torch import TorchGraph
@@ -74,7 +76,8 @@ def fine_tune(
         table, meter = measure_table(source, frames, method, progress), ErrorMeter(source, held_out)
 
         def layers_of(one: CalibrationTable) -> dict[str, Int8Layer]:
-            return Planner(source, one, busiest_cells=(), batch=1, labelled=True).int8_layers(meter.graph)
+            names = GraphMaker(source, one, busiest_cells=()).int8_layers(GraphKind("int8", "regions"), labelled=True)
+            return describe([node for node in meter.graph.nodes if node.name in names], one)
 
         layers = layers_of(table)
         with tuned_for_training(where):

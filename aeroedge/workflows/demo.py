@@ -11,7 +11,8 @@ from aeroedge.compiler.build import build_engine
 from aeroedge.compiler.export import export
 from aeroedge.core.errors import InputError, require
 from aeroedge.core.files import whole_file
-from aeroedge.core.manifest import Backend, EngineFolder
+from aeroedge.core.manifest import EngineFolder
+from aeroedge.core.prepared import Backend
 from aeroedge.core.progress import Progress, silent
 from aeroedge.data.scenes import generate_flight, write_scenes
 from aeroedge.models.catalog import STARTER
@@ -48,11 +49,12 @@ def demo(
     model = folder / "starter.onnx"
     export(STARTER, model, progress=_under("Exporting", progress))
     engines = [
-        build_engine(model, folder / "float", backend=backend, progress=_under("Float", progress)),
+        build_engine(model, folder / "float", backend=backend, replace=True, progress=_under("Float", progress)),
         build_engine(
             model,
             folder / "int8",
             precision="int8",
+            replace=True,
             backend=backend,
             head="dense",  # a sparse one would be sized for these scenes, and not for the user's footage
             calibration=scenes / "calibration",

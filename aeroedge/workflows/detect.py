@@ -15,7 +15,8 @@ import numpy as np
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import InputError
 from aeroedge.core.frame import Frame
-from aeroedge.core.manifest import FILE_NAMES, Backend
+from aeroedge.core.manifest import FILE_NAMES, PREPARED
+from aeroedge.core.prepared import Backend
 from aeroedge.core.progress import Progress, silent
 from aeroedge.core.stamp import Stamp
 from aeroedge.flight.camera import read_camera
@@ -89,7 +90,8 @@ def detect(
     if duration_s is not None and not duration_s > 0:
         raise InputError(f"The duration is {duration_s}. Give a number of seconds above zero.")
     files, stop = None if is_camera(source) else open_files(source), stop or threading.Event()
-    inputs = [*(files.files if files else ()), *(Path(engine, name) for name in FILE_NAMES), pose, camera]
+    engine_files = [*(Path(engine, name) for name in FILE_NAMES), *Path(engine, PREPARED).glob("*")]
+    inputs = [*(files.files if files else ()), *engine_files, pose, camera]
     outputs = Outputs.of(inputs, jsonl=jsonl, geojson=geojson, video=video, images=images)
     if files and images:
         _refuse_drawing_over(files, Path(source), Path(images))

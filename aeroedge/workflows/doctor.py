@@ -7,7 +7,7 @@ from pathlib import Path
 
 from aeroedge.core.errors import AeroEdgeError, first_line
 from aeroedge.core.files import as_utf8, whole_file
-from aeroedge.core.manifest import Backend
+from aeroedge.core.prepared import Backend
 from aeroedge.runtime import machine
 from aeroedge.runtime.backends.select import check_backend
 from aeroedge.workflows.diagnosis.finding import Finding

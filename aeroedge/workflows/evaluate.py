@@ -9,7 +9,7 @@ import numpy as np
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import InputError, require
 from aeroedge.core.files import to_json, whole_file
-from aeroedge.core.manifest import Backend
+from aeroedge.core.prepared import Backend
 from aeroedge.core.progress import Progress, silent
 from aeroedge.data.corruptions import CORRUPTIONS, Corruption
 from aeroedge.data.dataset import Dataset

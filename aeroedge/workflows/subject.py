@@ -9,13 +9,13 @@ from shlex import quote
 
 from aeroedge.core.contract import Contract
 from aeroedge.core.errors import InputError, require
-from aeroedge.core.manifest import SOURCE, Backend, EngineFolder
+from aeroedge.core.prepared import Backend
+from aeroedge.core.progress import silent
 from aeroedge.evaluation.scores import FOR_SCORING, Detect
 from aeroedge.models.catalog import STARTER, checkpoint_path
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.backends.select import host_network
 from aeroedge.runtime.detector import Detector
-from aeroedge.runtime.graph_files import stored_graph
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,21 @@ def open_subject(
     if size_hw or device != "auto":
         raise InputError(f"{model} is an engine, whose size is fixed and whose device --backend chooses.")
     with Detector(model, backend=backend, **asdict(FOR_SCORING)) as detector:
-        manifest, folder = detector.manifest, EngineFolder.open(model)
+        manifest = detector.manifest
         ran_with = f"{detector.backend}, {manifest.precision}"
         yield Subject(
             manifest.name,
             ran_with,
-            manifest.contract.dense(),
+            manifest.contract.plain(),
             detector,
-            lambda: host_network("onnxruntime", stored_graph(folder, SOURCE)),
+            lambda: _float_network(model),
         )
+
+
+def _float_network(engine: str | Path) -> HostNetwork:
+    from aeroedge.compiler.importing.source import load_source
+
+    return host_network("onnxruntime", load_source(engine, None, None, silent).model.SerializeToString())
 
 
 def _from_checkpoint(name: str, path: Path, size_hw: tuple[int, int] | None, device_name: str) -> Subject:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from aeroedge.core.errors import InputError
 from aeroedge.core.files import whole_folder
-from aeroedge.core.manifest import Backend
+from aeroedge.core.prepared import Backend
 from aeroedge.core.progress import Progress, silent
 from aeroedge.data.formats import visdrone
 from aeroedge.data.formats.tree import Tree

@@ -181,7 +181,9 @@ def test_stopping_a_build_leaves_the_old_engine(workspace, stop):
 
 
 def test_the_options_that_shape_and_gate_a_build(aeroedge, workspace, tiny_set):
-    options = "--frame 1920x540 --size 256 --classes bus,car --head DENSE --precision fp16 --map car,bus+truck"
+    options = (
+        "--frame 1920x540 --size 256 --classes bus,car --head DENSE --precision fp16 --map car,bus+truck --check-frames"
+    )
     status, printed = aeroedge(f"build-engine yolo.onnx {options} --val", tiny_set)
     assert status == 0 and "256x96 RGB" in printed and "2: bus, car" in printed
     assert "inconclusive, on 8 labelled images" in printed and "--no-check-frames" in printed

@@ -175,16 +175,17 @@ def test_real_caches_are_read_and_refused_for_another_model(shared, onnx_file):
         build_engine(onnx_file, precision="int8", calibration=cache)
 
 
-def test_an_untied_cache_with_wrong_ranges_is_caught_by_the_check(onnx_file, frames_folder):
-    calibrate(onnx_file, frames_folder, "ours.cache")
+def test_an_untied_cache_with_wrong_ranges_is_caught_by_the_check(shared, frames_folder):
+    model, options = shared / "models" / "yolo26n-coco.onnx", ModelOptions(size_hw=(128, 224))
+    calibrate(model, frames_folder, "ours.cache", options=options, method="mse", max_frames=2)
     header, scales = read_cache(Path("ours.cache"))
     assert header.startswith("TRT-") and {"images", "logits", "distances"} < scales.keys()
     lines = [
-        f"{name}: {struct.pack('>f', scale / 50).hex()}" for name, scale in scales.items() if "aeroedge-" not in name
+        f"{name}: {struct.pack('>f', scale / 10).hex()}" for name, scale in scales.items() if "aeroedge-" not in name
     ]
     Path("theirs.cache").write_text("\n".join([header, *lines]))
     with pytest.raises(ModelError, match="int8 engine was not installed"):
-        build_engine(onnx_file, precision="int8", calibration="theirs.cache")
+        build_engine(model, precision="int8", calibration="theirs.cache", options=options)
 
 
 def test_blank_frames_are_left_out(onnx_file, frames_folder):

@@ -1,20 +1,17 @@
-"""The gate, and the choice among candidates. A random model is labelled with its own detections."""
+"""The accuracy gate. A random model is labelled with its own detections."""
 
 from pathlib import Path
 
 import msgspec
 import numpy as np
-import onnxruntime
 import pytest
 
 from aeroedge import Detections, InputError, ModelError, ModelOptions, build_engine, calibrate, evaluate
-from aeroedge.compiler import candidates
-from aeroedge.compiler.candidates import Candidate, choose_engine
 from aeroedge.compiler.gate.accuracy import AccuracyGate
 from aeroedge.compiler.gate.frames import GateFrames
 from aeroedge.compiler.importing.source import load_source
 from aeroedge.core.files import to_json
-from aeroedge.core.manifest import EngineFolder, Gate, Measure
+from aeroedge.core.prepared import Gate
 from aeroedge.core.progress import silent
 from aeroedge.data.folder import read_dataset
 from aeroedge.evaluation.agreement import soft_agreement
@@ -27,9 +24,8 @@ from tests.support.pictures import scene
 def gate_of(onnx_file, gate_frames, harm):
     """`harm` changes the float outputs, given the frame's number."""
     source, frames = load_source(onnx_file, None, None, silent), iter(range(99))
-    classes = map_classes(models.CLASS_NAMES, models.CLASS_NAMES, None, ())
     network = cpu_network(source.model.SerializeToString())
-    return AccuracyGate(source, gate_frames, classes, silent).measure(
+    return AccuracyGate(source, gate_frames, silent).measure(
         lambda images: harm(next(frames), *network(images)), source.contract, ""
     )
 
@@ -56,12 +52,30 @@ def test_a_score_that_slips_across_the_threshold_costs_little_and_a_lost_box_all
 )
 def test_verdicts(onnx_file, val, labelled, harm, verdict, short):
     gate_frames = (
-        GateFrames("", labelled=read_dataset(val))
+        GateFrames(
+            "", labelled=read_dataset(val), classes=map_classes(models.CLASS_NAMES, models.CLASS_NAMES, None, ())
+        )
         if labelled
         else GateFrames("", unlabelled=list(map(scene, range(8))))
     )
     gate = gate_of(onnx_file, gate_frames, harm)
     assert (gate.verdict, {one.name for one in gate.measures if one.high < one.limit}) == (verdict, short)
+
+
+def test_without_labels_a_fifth_of_the_objects_lost_is_a_failure(onnx_file):
+    def harm(_, logits, distances):
+        left_edge = np.concatenate([np.arange(side[0] * side[1]) % side[1] < side[1] / 5 for side in grids_hw])
+        return np.where(left_edge, -9, logits).astype(np.float32), distances
+
+    contract = load_source(onnx_file, None, None, silent).contract
+    grids_hw = [np.array(contract.input.size_hw) // stride for stride in contract.head.strides]
+    gate = gate_of(onnx_file, GateFrames("", unlabelled=list(map(scene, range(8)))), harm)
+    assert gate.verdict == "fail" and gate.measures[1].high < gate.measures[1].limit
+
+
+def test_a_float_model_that_finds_nothing_is_refused_and_preprocessing_is_named(val):
+    with pytest.raises(ModelError, match=r"finds next to nothing in the 8 labelled images.*--mean"):
+        build_engine(models.save("other.onnx", seed=5, score_bias=-12), val=val)
 
 
 def test_too_few_frames_give_no_verdict(onnx_file):
@@ -84,29 +98,15 @@ def test_what_reshaping_costs_is_told_apart(onnx_file, cpu_engine, val):
     assert folder.manifest.kept_by_reshaping == pytest.approx(share, abs=1e-3) and share < 0.9
 
 
-def test_check_frames_gate_a_rebuild_unless_they_were_left_out(onnx_file, val):
-    build_engine(onnx_file, "engine", val=val)
-    stored = Path("engine/check-frames.npz").read_bytes()
+def test_check_frames_are_kept_only_when_asked_for_and_gate_a_graph_that_is_made_later(onnx_file, val):
+    settings = {"val": val, "backend": "onnxruntime", "head": "dense"}
+    assert "check-frames.npz" not in build_engine(onnx_file, "engine", **settings).manifest.sha256
+    stored = build_engine(onnx_file, "engine", check_frames=True, **settings).file("check-frames.npz").read_bytes()
     gate = build_engine("engine", precision="fp16").manifest.gate
-    assert (gate.verdict, gate.frames) == ("pass", "the folder's 8 check frames and their stored boxes")
+    assert (gate.verdict, gate.frames) == ("pass", "the folder's 8 check frames")
     assert Path("engine/check-frames.npz").read_bytes() == stored
     build_engine("engine", check_frames=False)
-    assert sorted(path.name for path in Path("engine").iterdir()) == ["manifest.json", "model.onnx", "source.onnx"]
-    assert build_engine("engine", precision="fp16").manifest.gate is None
-
-
-def test_a_rebuild_is_held_to_the_stored_boxes_where_this_machines_float_model_differs(onnx_file, val, monkeypatch):
-    build_engine(onnx_file, "engine", val=val)
-    run = onnxruntime.InferenceSession.run
-
-    def drifting(session, names, given):
-        outputs = run(session, names, given)
-        return [outputs[0] - 0.5, outputs[1]] if names == ["logits", "distances"] else outputs
-
-    monkeypatch.setattr(onnxruntime.InferenceSession, "run", drifting)
-    with pytest.raises(ModelError, match=r"stored boxes.*agreement"):
-        build_engine("engine")
-    assert build_engine("engine", options=ModelOptions(classes=("car",))).manifest.gate is None  # they no longer hold
+    assert not Path("engine/check-frames.npz").exists()
 
 
 def test_calibration_sees_neither_the_held_out_frames_nor_the_labelled_ones(onnx_file, frames_folder, val):
@@ -117,42 +117,3 @@ def test_calibration_sees_neither_the_held_out_frames_nor_the_labelled_ones(onnx
     assert build_engine(onnx_file, calibration="root", val=val).manifest.calibration_frames == 10
     with pytest.raises(InputError, match="calibration must not see"):
         build_engine(onnx_file, calibration=val, val=val)
-
-
-@pytest.mark.parametrize(
-    ("results", "outcomes"),
-    [
-        ([(9, 1), (5, 1), (7, 1)], ["no faster", "kept", "no faster"]),
-        ([(9, 1), (8.9, 1), (12, 1)], ["kept", "no faster", "no faster"]),
-        ([(9, 1), (5, "lost"), (7, 1)], ["no faster", "lost", "kept"]),
-        ([(9, 1), (5, 0.985), ("unbuilt", 1)], ["kept", "not shown to keep its accuracy", "unbuilt"]),
-    ],
-)
-def test_the_fastest_good_candidate_is_kept(cpu_engine, monkeypatch, results, outcomes):
-    offered = [Candidate("tensorrt", *kind) for kind in [("fp16", False), ("fp16", True), ("int8", False)]]
-    result_of, folder = dict(zip(offered, results, strict=True)), EngineFolder.open(cpu_engine)
-    monkeypatch.setattr(candidates, "_time", lambda built, *_: {one: result_of[one][0] for one in built})
-
-    def step(value):
-        if isinstance(value, str):
-            raise ModelError(value)
-        gate = Gate("inconclusive", "", (Measure("mAP50-95", 0.99, value, 0, 2),))
-        return EngineFolder(folder.path, msgspec.structs.replace(folder.manifest, gate=gate))
-
-    chosen = choose_engine(
-        offered, lambda one: step(result_of[one][0]), lambda _, one: step(result_of[one][1]), scene(), silent
-    )
-    assert [one.outcome for one in chosen.manifest.attempts] == outcomes
-
-
-@pytest.mark.gpu
-@pytest.mark.simulated
-@pytest.mark.parametrize("labelled", [False, True])
-def test_on_tensorrt_auto_tries_int8_only_with_labels(
-    gpu, play_tensorrt, onnx_file, frames_folder, val, monkeypatch, labelled
-):
-    play_tensorrt("11")
-    monkeypatch.setattr(candidates, "_CALLS_ON_A_GPU", 1)
-    manifest = build_engine(onnx_file, calibration=frames_folder, val=val if labelled else None, head="dense").manifest
-    assert [one.candidate for one in manifest.attempts] == ["FP16, dense", "INT8, dense"][: 1 + labelled]
-    assert all(bool(one.latency_ms) == labelled for one in manifest.attempts)

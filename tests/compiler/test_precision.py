@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from aeroedge import Detector, ModelError, ModelOptions, build_engine
-from aeroedge.compiler import graphs, precision
+from aeroedge.compiler import graph_maker, graphs
 from aeroedge.compiler.rewrites.fp16 import to_float16, with_explicit_rounding
 from aeroedge.runtime.backends.onnxruntime import cpu_network
 from aeroedge.runtime.backends.select import host_network
@@ -24,7 +24,7 @@ def test_layers_near_fp16s_limit_stay_fp32_and_the_rest_do_not():
     model, source = (onnx.load(folder.path / name) for name in ("model.onnx", "source.onnx"))
     np.testing.assert_allclose(run_rounded(model)[0], cpu_network(source.SerializeToString())(IMAGES)[0], atol=0.05)
     convolutions = [node for node in graphs.to_graph(model).nodes if node.op == "Conv"]
-    assert sum(node.outputs[0].dtype == np.float32 for node in convolutions) == 3  # the two large ones, and DFL's
+    assert sum(node.outputs[0].dtype == np.float32 for node in convolutions) == 2
 
 
 def test_explicit_rounding_shows_an_overflow_as_real_fp16_does():
@@ -35,9 +35,19 @@ def test_explicit_rounding_shows_an_overflow_as_real_fp16_does():
 
 
 def test_an_engine_that_overflows_is_not_installed(monkeypatch):
-    monkeypatch.setattr(precision, "layers_out_of_range", lambda *_: [])
+    monkeypatch.setattr(graph_maker, "layers_out_of_range", lambda *_: [])
     with pytest.raises(ModelError, match=r"not installed: .* overflows"):
         build_engine(models.save("big.onnx", boost=1e5), precision="fp16")
+
+
+@pytest.mark.parametrize("head", ["dfl", "top_k"])
+def test_an_fp16_graph_has_no_fp32_tensor_and_leaves_dfl_to_the_runtime(head):
+    folder = build_engine(models.save("model.onnx", head), precision="fp16")
+    graph = graphs.to_graph(onnx.load(folder.path / "model.onnx"))
+    tensors = [*graph.inputs, *(output for node in graph.nodes for output in node.outputs)]
+    assert {tensor.dtype for tensor in tensors} == {np.dtype(np.float16)}
+    assert "Softmax" not in {node.op for node in graph.nodes}
+    assert_close(Detector(folder.path)(scene()), Detector(build_engine("model.onnx", "fp32").path)(scene()), share=0.95)
 
 
 def test_pixel_coordinates_are_never_fp16():
@@ -66,7 +76,7 @@ def test_int8_is_symmetric_per_channel_and_without_labels_spares_the_class_branc
             assert zero.dtype == np.int8 and not zero.values.any()
         assert graphs.is_constant(node.inputs[2])
     found = Detector(folder.path, backend="onnxruntime")(scene(20))
-    assert_close(found, Detector(cpu_engine)(scene(20)), share=0.7, iou=0.7)
+    assert_close(found, Detector(cpu_engine)(scene(20)), share=0.8, iou=0.7)
 
 
 @pytest.mark.parametrize("precision_name", ["fp32", "fp16", "int8"])

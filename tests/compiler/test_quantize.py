@@ -89,17 +89,17 @@ def test_a_layer_that_rounding_ruins_ranks_first_and_returns_to_float(frames_fol
     table = calibrate("loud.onnx", frames_folder, "table.json")
     graph = graphs.to_graph(load_source("loud.onnx", None, None, silent).model)
     assert max(table.sensitivity, key=table.sensitivity.get) == second.name
-    assert second.name not in choose_layers(graph, table, (), labelled=True, aggressive=False)
+    assert second.name not in choose_layers(graph, table, (), "layers", labelled=True)
 
 
 def test_no_more_layers_return_than_leave_three_quarters_in_int8(graph, table):
     names = [node.name for node in quantizable(graph)]
     even = msgspec.structs.replace(table, sensitivity=dict.fromkeys(names, 0.0))
-    assert list(choose_layers(graph, even, (), labelled=True, aggressive=False)) == names
+    assert list(choose_layers(graph, even, (), "layers", labelled=True)) == names
     for seed in range(20):
         errors = dict(zip(names, np.random.default_rng(seed).lognormal(0, 3, len(names)), strict=True))
         ranked = msgspec.structs.replace(table, sensitivity=errors)
-        assert int8_share(graph, choose_layers(graph, ranked, (), labelled=True, aggressive=False)) >= 0.75
+        assert int8_share(graph, choose_layers(graph, ranked, (), "layers", labelled=True)) >= 0.75
 
 
 def test_a_table_with_a_cut_off_array_is_refused(graph, table):

@@ -12,6 +12,7 @@ from tests.support.native import ROOT
 def test_each_boards_recipe_builds(onnx_file, board):
     pytest.importorskip("tensorrt_rtx")
     recipe = read_recipe(ROOT / "engines" / f"{board}.toml")
+    assert recipe == read_recipe(board.upper())
     assert build_engine(onnx_file, **recipe).manifest.plan.workspace_mb == recipe["workspace_mb"]
 
 
@@ -20,6 +21,11 @@ def test_the_commands_own_options_go_before_a_recipe_as_people_save_it(onnx_file
     command = ["build-engine", onnx_file, "-o", "engine", "--batch", "3", "--recipe", "mine.toml"]
     subprocess.run([sys.executable, "-m", "aeroedge", *command], check=True)
     assert (inspect_engine("engine").precision, inspect_engine("engine").contract.batch) == ("fp16", 3)
+
+
+def test_an_unknown_recipe_lists_the_known():
+    with pytest.raises(InputError, match="agx-orin, orin-nano, orin-nx, rtx"):
+        read_recipe("orin")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Another input size, fewer classes, and the sparse head."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -8,15 +9,17 @@ import onnx
 import pytest
 
 from aeroedge import Detector, InputError, ModelError, ModelOptions, build_engine, calibrate
+from aeroedge.compiler.graph_maker import GraphMaker
 from aeroedge.compiler.graphs import add_node, probe_inputs, to_graph, to_model
 from aeroedge.compiler.importing.source import load_source
 from aeroedge.compiler.rewrites.reshape import reshape_input
 from aeroedge.compiler.rewrites.sparse_head import cells_to_keep
 from aeroedge.core.contract import Contract, Head, InputSpec
+from aeroedge.core.prepared import GraphKind
 from aeroedge.core.progress import silent
 from aeroedge.runtime.backends.onnxruntime import cpu_network
 from tests.support import models
-from tests.support.pictures import assert_close, scene
+from tests.support.pictures import assert_close, assert_same, scene
 from tests.support.rewrites import assert_sparse_is_dense
 
 WIDE = ModelOptions(size_hw=(384, 640))
@@ -102,7 +105,7 @@ def test_a_table_brings_its_shape_and_a_folder_takes_another(onnx_file, table):
     portrait = ModelOptions(frame_hw=(1920, 1080))
     with pytest.raises(InputError, match="needs calibration at this input size"):
         build_engine("e", precision="int8", options=portrait)
-    assert build_engine("e", options=portrait).manifest.contract.input.size_hw == (128, 96)
+    assert build_engine("e", precision="auto", options=portrait).manifest.contract.input.size_hw == (128, 96)
 
 
 def test_a_model_that_cannot_be_reshaped_keeps_its_shape_unless_another_is_demanded():
@@ -131,13 +134,16 @@ def test_a_sparse_head_has_the_dense_heads_best_cells(head, kept):
     assert_sparse_is_dense(source_of(models.save("m.onnx", head)), kept)
 
 
-def test_a_sparse_head_is_sized_by_the_frames_and_says_when_one_overflows_it(frames_folder):
+def test_a_sparse_head_is_sized_by_the_frames_and_loses_no_box_when_one_overflows_it(frames_folder):
     model = models.save("quiet.onnx", score_bias=-3)
     sparse = build_engine(model, "sparse", head="sparse", calibration=frames_folder, options=WIDE).manifest
     assert 2 * sparse.busiest_cells[0] <= sparse.contract.head.sparse[0] < 48 * 80
     found = Detector("sparse")(scene())
     assert_close(found, Detector(build_engine("sparse", "dense", head="dense").path)(scene()), share=1, iou=0.999)
-    assert not found.truncated and Detector("sparse", confidence=0.02)(scene()).truncated
+    crowded = {"confidence": 0.02, "max_detections": 3000}
+    expected = Detector("dense", **crowded)(scene())
+    assert len(expected) > sum(sparse.contract.head.sparse)
+    assert_same(Detector("sparse", **crowded)(scene()), expected)
 
 
 @pytest.mark.parametrize("op", ["Relu", "Mul"])
@@ -148,15 +154,16 @@ def test_a_head_that_decodes_its_distances_in_another_way_is_not_made_sparse(op)
     plain = graph.outputs[1]
     plain.name = "plain"
     graph.outputs[1] = add_node(graph, op, [plain, *([np.array(2, np.float32)] if op == "Mul" else [])], "distances")
+    maker = GraphMaker(replace(source, model=to_model(graph)), None, busiest_cells=(0, 0))
     with pytest.raises(ModelError, match="in a way of its own"):
-        cells_to_keep(to_model(graph), source.contract, (0, 0))
+        maker.make(GraphKind("fp32", sparse=True), ())
 
 
 def test_a_busy_model_stays_dense_and_a_sparse_head_needs_frames(onnx_file, frames_folder):
     manifest = build_engine(onnx_file, calibration=frames_folder).manifest
     assert not manifest.contract.head.sparse and "No level has" in manifest.attempts[1].outcome
     with pytest.raises(InputError, match="sized from real frames"):
-        build_engine(onnx_file, head="sparse")
+        build_engine(onnx_file, "fresh", head="sparse")
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])

@@ -9,6 +9,7 @@ import torch
 from aeroedge import InputError, ModelError, ModelOptions, build_engine
 from aeroedge.compiler.graphs import probe_inputs
 from aeroedge.compiler.importing.source import load_source, name_of
+from aeroedge.compiler.rewrites.raw_head import with_raw_head
 from aeroedge.compiler.rewrites.sparse_head import cells_to_keep
 from aeroedge.core.progress import silent
 from aeroedge.models.catalog import CATALOG, STARTER_FILE
@@ -28,7 +29,7 @@ def test_each_architecture_builds_in_fp16_and_int8_with_tensorrt_rtx(name, frame
     for folder in (half, int8):
         assert (folder.path / "model.engine").read_bytes().startswith(b"vtrt")
         assert not folder.manifest.fp32_for_range
-    assert int8.manifest.int8_convolutions > 0.6 * int8.manifest.convolutions
+    assert int8.manifest.int8_share > 0.5 and len(int8.manifest.borders) <= 31
     head = int8.manifest.contract.head
     assert (head.strides, head.needs_nms) == ((4, 8, 16), name == "aerolight")
 
@@ -46,7 +47,7 @@ def test_reshaping_area_attention_gives_what_pytorch_does_at_that_size(starter):
 
 
 def test_the_starters_two_layer_box_branch_is_the_same_sparse_at_the_borders_too(starter):
-    assert cells_to_keep(starter.model, starter.contract, (0, 0, 0)) == (256, 1024, 256)
+    assert cells_to_keep(*with_raw_head(starter.model, starter.contract), (0, 0, 0)) == (256, 1024, 256)
     assert_sparse_is_dense(starter, (3000, 1000, 255))
 
 

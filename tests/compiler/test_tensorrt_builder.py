@@ -1,5 +1,6 @@
 """Building with TensorRT 10.3, 10.16 and 11, whose real bindings vet every call; and with a real one on a real GPU."""
 
+import logging
 import os
 import signal
 import sys
@@ -11,10 +12,13 @@ import onnx
 import pytest
 
 from aeroedge import Detector, DeviceError, EngineError, ModelError, build_engine
+from aeroedge.benchmark.telemetry import sysfs
 from aeroedge.core.files import to_json
+from aeroedge.core.layer_report import read_layer_report
 from aeroedge.runtime import machine
 from tests.support import models
 from tests.support.pictures import assert_close, scene
+from tests.support.plan_rules import broken_rule
 from tests.support.tensorrt_api import VERSIONS
 
 pytestmark = pytest.mark.gpu
@@ -22,7 +26,7 @@ simulated = pytest.mark.simulated
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 @pytest.fixture
@@ -30,18 +34,18 @@ def jetson(monkeypatch, tmp_path):
     monkeypatch.setattr(machine, "JETSON_MARKS", [tmp_path])
 
 
-@pytest.mark.parametrize(("precision", "share"), [("fp32", 0.9), ("fp16", 0.9), ("int8", 0.6)])
-def test_a_laptops_folder_is_rebuilt_for_the_gpu_without_its_images(
-    gpu_backend, onnx_file, frames_folder, precision, share
-):
-    laptop = build_engine(onnx_file, backend="onnxruntime", calibration=frames_folder)
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_a_laptops_folder_is_rebuilt_for_the_gpu_without_its_images(gpu_backend, onnx_file, frames_folder, precision):
+    laptop = build_engine(
+        onnx_file, backend="onnxruntime", precision=precision, head="dense", calibration=frames_folder
+    )
     with Detector(laptop.path) as detector:
         expected = detector(scene(20))
-    manifest = build_engine(laptop.path, backend=gpu_backend, precision=precision).manifest
-    assert (laptop.manifest.precision, manifest.precision) == ("fp32", precision)
-    assert manifest.check.ran == f"the engine, on {manifest.gpu.name}"
+    manifest = build_engine(laptop.path, backend=gpu_backend).manifest
+    assert manifest.precision == precision and manifest.sha256["model.onnx"] == laptop.manifest.sha256["model.onnx"]
+    assert "is allowed" in manifest.plan_check
     with Detector(laptop.path) as detector:
-        assert_close(detector(scene(20)), expected, share, iou=0.7)
+        assert_close(detector(scene(20)), expected, share=0.9, iou=0.8)
 
 
 @simulated
@@ -65,12 +69,13 @@ def test_10_x_falls_back_to_weak_typing_and_records_it(gpu, play_tensorrt, frame
     folder = build_engine(models.save("big.onnx", boost=1e5), precision="int8", calibration=frames_folder)
     network, config = trt.builds[-1]
     assert (folder.manifest.plan.typing, network._strong) == ("weak", False)
-    assert config._flags == {"FP16", "INT8", "OBEY_PRECISION_CONSTRAINTS"}
+    assert config._flags == {"FP16", "INT8", "PREFER_PRECISION_CONSTRAINTS"}
     pinned = {layer._node.name for layer in network._layers if layer._output_types}
-    assert pinned > set(folder.manifest.fp32_for_range) > set()
-    graph = onnx.load(folder.path / "model.onnx").graph
+    assert pinned == set(folder.manifest.fp32_for_range) > set()
+    graph = onnx.load_from_string(network._model).graph
     assert {tensor.data_type for tensor in graph.initializer}.isdisjoint({onnx.TensorProto.FLOAT16})
     assert "QuantizeLinear" in {node.op_type for node in graph.node}
+    assert "Internal error in a strongly typed network" in folder.manifest.attempts[0].outcome
 
 
 @simulated
@@ -84,6 +89,65 @@ def test_a_failed_build_quotes_tensorrt_and_keeps_the_old_folder(gpu, play_tenso
     with pytest.raises(ModelError, match="no importer for Resize"):
         build_engine(onnx_file, "engine")
     assert contents("engine") == before
+    assert "Compiling FP32, dense" in Path(".cache/aeroedge/failed-build.log").read_text()
+
+
+@simulated
+@pytest.mark.parametrize("version", [*VERSIONS, "rtx"])
+def test_the_log_and_the_layers_stay_in_the_folder_and_warnings_are_shown(
+    gpu, play_tensorrt, onnx_file, frames_folder, caplog, version
+):
+    play_tensorrt(version).warnings = ["Subnormal FP16 values detected"] * 2
+    folder = build_engine(onnx_file, precision="int8", head="dense", calibration=frames_folder)
+    (shown,) = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+    assert shown.endswith("warning: Subnormal FP16 values detected") and folder.manifest.warnings == (shown,)
+    log = folder.file("build.log").read_text()
+    assert log.count("Subnormal") == 2 and "verbose: Timing tactics" in log
+    layers = read_layer_report(folder).layers
+    assert sum(one.precision == "int8" for one in layers) == folder.manifest.int8_convolutions
+    assert {one.precision for one in layers} == {"int8", "fp16"} and layers[1].time_ms == 0.002
+
+
+@simulated
+def test_an_rtx_plan_can_be_captured_and_starts_without_compiling_its_kernels(gpu, play_tensorrt, onnx_file):
+    trt = play_tensorrt("rtx")
+    folder = build_engine(onnx_file)
+    trt.kernel_compilations = 0
+    with Detector(folder.path) as detector:
+        assert len(detector(scene())) and detector.uses_cuda_graph
+    assert trt.kernel_compilations == 0
+
+
+@simulated
+def test_a_capture_that_fails_is_told_and_kept(gpu, play_tensorrt, onnx_file):
+    play_tensorrt("11").uncapturable = True
+    assert any("CUDA graph" in warning for warning in build_engine(onnx_file).manifest.warnings)
+
+
+@simulated
+@pytest.mark.parametrize(("least_hz", "warns"), [(306e6, True), (1020e6, False)])
+def test_a_build_says_when_the_clock_floats(gpu, play_tensorrt, onnx_file, monkeypatch, tmp_path, least_hz, warns):
+    play_tensorrt("10.3")
+    monkeypatch.setattr(sysfs, "ROOT", tmp_path)
+    (clock := tmp_path / "sys/class/devfreq/17000000.gpu").mkdir(parents=True)
+    (clock / "min_freq").write_text(f"{least_hz:.0f}\n")
+    (clock / "max_freq").write_text("1020000000\n")
+    assert ("between 306 and 1020 MHz" in "".join(build_engine(onnx_file).manifest.warnings)) == warns
+
+
+@simulated
+@pytest.mark.parametrize(
+    ("position", "change", "rule"),
+    [(2, lambda zero: zero + 3, "symmetric"), (1, lambda scale: scale * 0, "positive")],
+)
+def test_the_double_refuses_what_tensorrt_refuses(onnx_file, frames_folder, position, change, rule):
+    folder = build_engine(onnx_file, backend="onnxruntime", precision="int8", head="dense", calibration=frames_folder)
+    graph = onnx.load(folder.path / "model.onnx").graph
+    assert broken_rule(graph) is None
+    name = next(node.input[position] for node in graph.node if node.op_type == "QuantizeLinear")
+    tensor = next(one for one in graph.initializer if one.name == name)
+    tensor.CopyFrom(onnx.numpy_helper.from_array(change(onnx.numpy_helper.to_array(tensor)), name))
+    assert rule in broken_rule(graph)
 
 
 @simulated
@@ -124,6 +188,9 @@ def test_a_plan_from_elsewhere_names_both_sides(gpu, play_tensorrt, onnx_file, m
     with pytest.raises(EngineError, match=r"TensorRT 10\.3\.0 .* has TensorRT 10\.16.* aeroedge build-engine engine"):
         Detector("engine")
     play_tensorrt("10.3")
+    gpu.multiprocessors *= 2  # an AGX Orin is 8.7, like an Orin Nano
+    with pytest.raises(EngineError, match=f"{gpu.multiprocessors // 2} multiprocessors and this GPU has"):
+        Detector("engine")
     built_for, gpu.capability = gpu.capability, (9, 0)
     with pytest.raises(EngineError, match=rf"capability 8\.{built_for[1]}.* capability 9\.0"):
         Detector("engine")

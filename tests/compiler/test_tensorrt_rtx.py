@@ -19,7 +19,7 @@ def assert_is_a_real_plan(folder, precision):
     assert plan.startswith(b"vtrt") and len(plan) > 20_000
     manifest = folder.manifest
     assert (manifest.plan.library, manifest.plan.typing, manifest.precision) == ("tensorrt_rtx", "strong", precision)
-    assert "has not run" in manifest.check.ran
+    assert manifest.plan_check is None
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])

@@ -31,6 +31,24 @@ static unsigned __float_as_uint(float value) {
     return bits;
 }
 
+static float from_half(unsigned short bits) {
+    int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    float size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                 : exponent     ? ldexpf(1024 + fraction, exponent - 25)
+                                : ldexpf(fraction, -24);
+    return bits >> 15 ? -size : size;
+}
+
+static unsigned short to_half(float value) {
+    unsigned sign = std::signbit(value) << 15;
+    float size = fabsf(value);
+    if (std::isnan(size)) return 0x7fff;
+    if (size >= 65520) return sign | 0x7c00;
+    int exponent = size < 0x1p-14f ? -14 : ilogbf(size);
+    // A fraction that rounds up to 2048 carries into the exponent, as it should.
+    return sign | (((exponent + 14) << 10) + (int)nearbyintf(ldexpf(size, 10 - exponent)));
+}
+
 struct Fiber {
     ucontext_t context;
     std::vector<char> stack = std::vector<char>(64 << 10);

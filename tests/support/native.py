@@ -29,7 +29,8 @@ def host_kernels():
     """The kernels as a CPU library; under AddressSanitizer if that has been preloaded."""
     from aeroedge.runtime.cuda.program import kernel_source
 
-    kernels = kernel_source()
+    # half.cu is two instructions of PTX, which kernels_on_host.cpp has its own versions of.
+    kernels = kernel_source().replace((ROOT / "aeroedge/runtime/cuda/kernels/half.cu").read_text(), "")
     exports = " ".join(f"EXPORT({name})" for name in re.findall(r"__global__ void (\w+)", kernels))
     source = (HERE / "kernels_on_host.cpp").read_text()
     source = source.replace("#include KERNEL_SOURCE", kernels).replace("KERNEL_EXPORTS", exports)

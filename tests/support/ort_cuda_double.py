@@ -13,12 +13,13 @@ _RealSession = ort.InferenceSession
 
 class _Binding:
     def __init__(self):
-        self.shapes, self.addresses = {}, {}
+        self.shapes, self.dtypes, self.addresses = {}, {}, {}
 
     def _bind(self, real, *args):
         given = inspect.signature(real).bind(self, *args).arguments
         assert (given["device_type"], given["device_id"]) == ("cuda", 0)
         self.shapes[given["name"]], self.addresses[given["name"]] = tuple(given["shape"]), given["buffer_ptr"]
+        self.dtypes[given["name"]] = given["element_type"]
 
     def bind_input(self, *args):
         self._bind(ort.IOBinding.bind_input, *args)
@@ -44,11 +45,14 @@ class _CudaSession(_RealSession):
         gpu, stream = libcuda.gpu, int(self._cuda["CUDAExecutionProvider"]["user_compute_stream"])
 
         def network(images):
-            return self.run(["logits", "distances"], {"images": images})
+            outputs = self.run(["logits", "distances"], {"images": images})
+            assert [one.dtype for one in outputs] == [binding.dtypes["logits"], binding.dtypes["distances"]]
+            return outputs
 
         with gpu.lock:
             gpu.forbid_during_capture()
-            gpu.enqueue(stream, partial(run_on_device, network, binding.shapes, binding.addresses, gpu.context))
+            tensors = binding.shapes, binding.dtypes, binding.addresses
+            gpu.enqueue(stream, partial(run_on_device, network, *tensors, gpu.context))
 
 
 def install(monkeypatch):

@@ -1,12 +1,15 @@
 """The CUDA driver API, simulated as harshly as its documentation allows.
 
 Queued work does not run until something waits for it. A graph replays the arguments that it captured. New memory holds
-NaNs. Every address is checked, when the work runs, against the live allocations of the right context. Methods named
-cu... are the driver's; a parameter is a 64-bit word unless it is annotated.
+NaNs. Mapped host memory has another address on the GPU, and a kernel may use only that one. Every address is checked,
+when the work runs, against the live allocations of the right context. Methods named cu... are the driver's; a
+parameter is a 64-bit word unless it is annotated.
 """
 
 import ctypes
 import itertools
+import mmap
+import os
 import struct
 import threading
 import time
@@ -19,7 +22,7 @@ from tests.support.native import host_kernels
 INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, NOT_FOUND, NOT_READY = 1, 201, 400, 500, 600
 CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 900, 901
 PRIMARY_CONTEXT = 0x1000
-_THREAD_LOCAL_CAPTURE, _NON_BLOCKING, _DISABLE_TIMING = 1, 1, 2
+_THREAD_LOCAL_CAPTURE, _NON_BLOCKING, _BLOCKING_SYNC, _DISABLE_TIMING = 1, 1, 1, 2
 
 _libc = ctypes.CDLL(None)
 _handles = itertools.count(0x2000, 16)
@@ -36,6 +39,8 @@ class Allocation:
     on_host: bool
     context: int
     pooled: bool = False  # as from cudaMallocAsync, which reports no context
+    to_device: int = 0  # from an address in it to the GPU's address for the same byte
+    mapping: mmap.mmap | None = None
 
 
 @dataclass
@@ -61,6 +66,7 @@ class SimulatedGpu:
     def __init__(self, integrated):
         self.integrated = integrated
         self.name, self.capability = ("Simulated Orin", (8, 7)) if integrated else ("Simulated RTX", (8, 9))
+        self.multiprocessors = 8 if integrated else 128
         self.driver_version = 13020
         self.lock = threading.RLock()
         self.calls = Counter()
@@ -69,7 +75,8 @@ class SimulatedGpu:
         self.copied_bytes = []  # the size of each copy that has run
         self.frame_addresses = []  # where each preprocess launch read its first channel
         self.allocations, self.streams, self.events, self.graphs, self.modules, self.functions = {}, {}, {}, {}, {}, {}
-        self.timed_events, self.event_times_s = set(), {}
+        self.timed_events, self.blocking_events, self.event_times_s = set(), set(), {}
+        self.spinning_waits = 0  # those that would keep a core busy
         self.egl_images, self.egl_resources = {}, {}  # an image's CUeglFrame and memory; a resource's image
         self._default_streams = {}
         self._thread = threading.local()
@@ -111,10 +118,14 @@ class SimulatedGpu:
         found = (a for start, a in self.allocations.items() if start <= address <= start + a.size - size)
         return next(found, None)
 
-    def check_reachable(self, address, size, context):
+    def device_address(self, address):
+        return address + self.allocation_at(address).to_device
+
+    def check_reachable(self, address, size, context, by_a_kernel=True):
         allocation = self.allocation_at(address, size)
         assert allocation, f"{size} bytes at {address:#x} are freed, pageable or past the end of an allocation"
         assert allocation.context == context, f"{address:#x} belongs to another context"
+        assert not (by_a_kernel and allocation.to_device), f"{address:#x} is the host's address, and not the GPU's"
 
     def forbid_during_capture(self):
         for stream in self.streams.values():
@@ -140,7 +151,11 @@ class SimulatedGpu:
         ctypes.memmove(out, b"ffff:ff:00.0\0", 13)
 
     def cuDeviceGetAttribute(self, out, attribute: c_int, device: c_int):
-        _put(out, {18: self.integrated, 75: self.capability[0], 76: self.capability[1]}[attribute], c_int)
+        _put(
+            out,
+            {16: self.multiprocessors, 18: self.integrated, 75: self.capability[0], 76: self.capability[1]}[attribute],
+            c_int,
+        )
 
     def cuDevicePrimaryCtxRetain(self, out, device: c_int):
         _put(out, PRIMARY_CONTEXT)
@@ -160,39 +175,50 @@ class SimulatedGpu:
 
     # Memory.
 
-    def _allocate(self, out, size, on_host):
+    def _check_allocation(self, size):
         self.forbid_during_capture()
         if not size:
             raise CudaError(INVALID_VALUE)
-        allocation, address = Allocation(size, on_host, self.context), ctypes.c_void_p()
-        _libc.posix_memalign(ctypes.byref(address), ctypes.c_size_t(256), ctypes.c_size_t(size))
-        ctypes.memset(address, 0xFF, size)
-        self.allocations[address.value] = allocation
-        _put(out, address.value)
+        return self.context
 
     def _free(self, address, on_host):
         self.forbid_during_capture()
         allocation = self.allocations.pop(address)
         assert (allocation.on_host, allocation.context) == (on_host, self.context)
         ctypes.memset(address, 0xFF, allocation.size)
-        _libc.free(ctypes.c_void_p(address))
+        return allocation
 
     def cuMemAlloc(self, out, size):
-        self._allocate(out, size, on_host=False)
+        allocation, address = Allocation(size, False, self._check_allocation(size)), ctypes.c_void_p()
+        _libc.posix_memalign(ctypes.byref(address), ctypes.c_size_t(256), ctypes.c_size_t(size))
+        ctypes.memset(address, 0xFF, size)
+        self.allocations[address.value] = allocation
+        _put(out, address.value)
 
     def cuMemHostAlloc(self, out, size, flags: c_uint):
         assert flags & 2, "the GPU can reach only mapped host memory"
-        self._allocate(out, size, on_host=True)
+        context = self._check_allocation(size)
+        with open(os.memfd_create("mapped"), "wb") as file:  # noqa: PTH123
+            file.truncate(size)
+            for_host, for_gpu = mmap.mmap(file.fileno(), size), mmap.mmap(file.fileno(), size)
+        host, device = (ctypes.addressof(ctypes.c_char.from_buffer(one)) for one in (for_host, for_gpu))
+        ctypes.memset(host, 0xFF, size)
+        self.allocations[host] = Allocation(size, True, context, to_device=device - host, mapping=for_host)
+        self.allocations[device] = Allocation(size, True, context, mapping=for_gpu)
+        _put(out, host)
 
     def cuMemFree(self, address):
         self._free(address, on_host=False)
+        _libc.free(ctypes.c_void_p(address))
 
     def cuMemFreeHost(self, address):
-        self._free(address, on_host=True)
+        allocation = self._free(address, on_host=True)
+        assert allocation.to_device, "it is freed by the host's address"
+        del self.allocations[address + allocation.to_device]
 
     def cuMemHostGetDevicePointer(self, out, address, flags: c_uint):
-        self.check_reachable(address, 1, self.context)
-        _put(out, address)
+        self.check_reachable(address, 1, self.context, by_a_kernel=False)
+        _put(out, self.device_address(address))
 
     def cuPointerGetAttributes(self, count: c_uint, attributes, outs, address):
         found = self.allocation_at(address)
@@ -202,13 +228,15 @@ class SimulatedGpu:
         ):
             if attribute == 1:
                 _put(out, found.context if found and not found.pooled else 0)
+            elif attribute == 3:
+                _put(out, self.device_address(address) if found else 0)
             else:  # the memory's type, or its device
                 _put(out, {2: 2 - found.on_host, 9: 0}[attribute] if found else 0, c_int)
 
     def _copy(self, stream, target, source, size, ends):
         def work():
             for address, context in ends:
-                self.check_reachable(address, size, context)
+                self.check_reachable(address, size, context, by_a_kernel=False)
             ctypes.memmove(target, source, size)
             self.copied_bytes.append(size)
 
@@ -263,14 +291,23 @@ class SimulatedGpu:
 
     def cuStreamSynchronize(self, handle):
         self.forbid_during_capture()
+        self.spinning_waits += 1
         stream = self.stream(handle)
         stream.run_until(stream.queued)
+
+    def cuEventSynchronize(self, handle):
+        self.forbid_during_capture()
+        self.spinning_waits += handle not in self.blocking_events
+        stream, position = self.events[handle]
+        stream.run_until(position)
 
     def cuEventCreate(self, out, flags: c_uint):
         _put(out, handle := next(_handles))
         self.events[handle] = Stream(self.context), 0
         if not flags & _DISABLE_TIMING:
             self.timed_events.add(handle)
+        if flags & _BLOCKING_SYNC:
+            self.blocking_events.add(handle)
 
     def cuEventDestroy(self, handle):
         del self.events[handle]

@@ -3,6 +3,7 @@
 Run as a script, this prints the importable version's API as JSON. Versions share a module name, so each has a process.
 """
 
+import importlib.machinery
 import json
 import os
 import re
@@ -24,6 +25,10 @@ def real_api(version):
 
     from tests.support.native import compile_library
 
+    if version == "rtx":  # the library itself is installed, and loads without a GPU
+        if not importlib.machinery.PathFinder.find_spec("tensorrt_rtx"):
+            pytest.skip("TensorRT-RTX is not installed")
+        return json.loads(subprocess.check_output([sys.executable, __file__, "tensorrt_rtx"]))
     folder = Path(sys.prefix) / "tensorrt" / version
     if not folder.is_dir():
         pytest.skip(f"the TensorRT {version} bindings are not installed; make test installs them")
@@ -33,7 +38,7 @@ def real_api(version):
         for name in ("nvinfer", "nvonnxparser", "nvinfer_plugin")
     ]
     paths = {"PYTHONPATH": str(folder), "LD_LIBRARY_PATH": os.pathsep.join(str(path.parent) for path in libraries)}
-    return json.loads(subprocess.check_output([sys.executable, __file__], env=os.environ | paths))
+    return json.loads(subprocess.check_output([sys.executable, __file__, "tensorrt_bindings"], env=os.environ | paths))
 
 
 def _overloads(name, doc):
@@ -55,7 +60,6 @@ def _describe(name, value):
 
 
 if __name__ == "__main__":
-    import tensorrt_bindings as trt
-
+    trt = importlib.import_module(sys.argv[1])
     classes = {name: _describe(name, value) for name, value in vars(trt).items() if isinstance(value, type)}
     json.dump(classes | {"__version__": trt.__version__}, sys.stdout)

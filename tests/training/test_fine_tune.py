@@ -15,7 +15,7 @@ def test_tuning_lowers_the_error_and_travels_with_the_folder(onnx_file, frames_f
     assert after < 0.5 * before
     built = build_engine(onnx_file, "engine", precision="int8", calibration="tuned.json").manifest
     assert built.int8_convolutions == len(table.tuned) and built.calibration_method.endswith("fine-tuned")
-    assert build_engine("engine", "rebuilt", precision="int8").manifest.sha256 == built.sha256
+    assert build_engine("engine", "rebuilt", precision="int8").manifest.preparations == built.preparations
     plain = build_engine(onnx_file, "engine", calibration=frames_folder, method="mse").manifest
     assert plain.calibration_method == table.method
 

@@ -1,18 +1,31 @@
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 
 from aeroedge import doctor
 from tests.support import boards
 
 pytestmark = pytest.mark.gpu
-SELF_TEST = ("FP16 engine", "Kernels", "Graph capture", "Zero-copy", "Tiles", "INT8 engine")
+SELF_TEST = ("FP16 engine", "Kernels", "Graph capture", "Zero-copy", "Tiles", "INT8 engine", "Sparse head")
 
 
 def test_everything_passes_on_a_sound_gpu(gpu_backend):
     findings = doctor(backend=gpu_backend)
-    assert all(findings[name].state == "ok" for name in ("CUDA", *SELF_TEST)), findings
+    assert not [findings[name] for name in ("CUDA", *SELF_TEST) if findings[name].state != "ok"]
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("version", "state"), [("10.3", "missing"), ("11", "failed")])
+def test_a_tensorrt_that_gets_int8_wrong_is_found_out(gpu, play_tensorrt, version, state):
+    trt = play_tensorrt(version)
+    trt.plant = lambda build: "wrong boxes" if (build.precision, build.typing) == ("int8", "strong") else None
+    findings = doctor()
+    assert findings["INT8 engine"].state == state and "does not compute its graph" in findings["INT8 engine"].detail
+    graphs = [onnx.load_from_string(network._model).graph for network, _ in trt.builds]
+    patterns = {"Sigmoid", "Add", "Concat", "MatMul", "Softmax", "TopK", "QuantizeLinear"}
+    assert patterns <= {node.op_type for graph in graphs for node in graph.node}
 
 
 @pytest.mark.simulated

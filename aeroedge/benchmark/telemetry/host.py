@@ -14,7 +14,7 @@ from aeroedge.benchmark.report import Machine, Reading
 from aeroedge.benchmark.telemetry import identity, sysfs, tegrastats
 from aeroedge.benchmark.telemetry.nvml import nvml_sensor
 from aeroedge.core.errors import InputError
-from aeroedge.core.manifest import Backend
+from aeroedge.core.prepared import Backend
 from aeroedge.core.version import VERSION
 from aeroedge.runtime import machine
 from aeroedge.runtime.backends.select import open_device

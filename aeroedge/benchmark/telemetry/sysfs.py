@@ -24,6 +24,22 @@ def text_of(path: Path) -> str | None:
         return None
 
 
+def gpu_clock_range_mhz() -> tuple[float, float] | None:
+    folder = _gpu_folder()
+    least_mhz, most_mhz = (_number(folder and folder / name, 1e6) for name in ("min_freq", "max_freq"))
+    return (least_mhz, most_mhz) if least_mhz and most_mhz else None
+
+
+def floating_clock() -> str | None:
+    """Words for a Jetson's GPU clock if its governor is free to move it, which makes timings unsteady."""
+    least_mhz, most_mhz = gpu_clock_range_mhz() or (0, 0)
+    return f"The GPU's clock floats between {least_mhz:.0f} and {most_mhz:.0f} MHz" if least_mhz < most_mhz else None
+
+
+def _gpu_folder() -> Path | None:
+    return next(ROOT.glob("sys/class/devfreq/17000000.g*"), None)
+
+
 def _number(path: Path | None, unit: float) -> float | None:
     text = text_of(path) if path else None
     return int(text) / unit if text and text.removeprefix("-").isdecimal() else None
@@ -43,7 +59,7 @@ class SysfsSensor:
             if (name := text_of(kind))
         }
         self._cores = list(ROOT.glob("sys/devices/system/cpu/cpufreq/policy*/scaling_cur_freq"))
-        self._gpu = next(ROOT.glob("sys/class/devfreq/17000000.g*"), None)
+        self._gpu = _gpu_folder()
 
     def __call__(self) -> Reading:
         pairs = {name: [_number(path, 1000) for path in paths] for name, paths in self._rails.items()}

@@ -9,13 +9,13 @@ from aeroedge.compiler.importing.source import Source
 from aeroedge.compiler.rewrites.sparse_head import count_active_cells
 from aeroedge.core.contract import Contract
 from aeroedge.core.detections import Detections
+from aeroedge.core.errors import ModelError
 from aeroedge.core.frame import as_frame
-from aeroedge.core.manifest import Gate, Measure
+from aeroedge.core.prepared import Gate, Measure
 from aeroedge.core.progress import Progress
-from aeroedge.evaluation.agreement import soft_agreement
-from aeroedge.evaluation.classes import ClassMap
+from aeroedge.evaluation.agreement import objects_kept, soft_agreement
 from aeroedge.evaluation.matching import Matches, match
-from aeroedge.evaluation.scores import FOR_SCORING, Ranking
+from aeroedge.evaluation.scores import FOR_SCORING, Ranking, score
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.backends.onnxruntime import cpu_network
 from aeroedge.runtime.cpu import CpuPipeline
@@ -23,7 +23,9 @@ from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, in_batches
 
 # The least share of the float model's figure. docs/engines.md says how the limit on agreement was set.
 LABELLED_LIMITS = {"mAP50-95": 0.99, "small-object mAP50-95": 0.97, f"recall at {DEFAULT_CONFIDENCE}": 0.95}
-AGREEMENT_LIMITS = {"agreement": 0.87}
+AGREEMENT_LIMITS = {"agreement": 0.87, "objects kept": 0.95}
+_ALLOWED_DOUBT = 0.02  # how far under a limit the interval of a graph that passes may reach
+_LEAST_FLOAT_MAP50 = 0.01  # under it, a share of the float model's figures would mean nothing
 _FEWEST_FRAMES, _FEWEST_OBJECTS = 5, 50  # under these, a bootstrap says nothing
 _RESAMPLES, _INTERVAL = 100, (5, 95)
 
@@ -33,10 +35,9 @@ Ratios = Callable[[np.ndarray], np.ndarray]  # from a choice of frames to each m
 class AccuracyGate:
     """It runs the float model once, however many engines it judges."""
 
-    def __init__(self, source: Source, gate_frames: GateFrames, classes: ClassMap | None, progress: Progress) -> None:
-        """`classes` goes with a labelled gate_frames."""
+    def __init__(self, source: Source, gate_frames: GateFrames, progress: Progress) -> None:
         self._source, self._frames, self._progress = source, gate_frames, progress
-        if gate_frames.labelled and classes:
+        if gate_frames.labelled and (classes := gate_frames.classes):
             self._classes = classes
             self._samples = gate_frames.labelled.with_classes(classes.names, classes.from_data).samples
         network, fired = cpu_network(source.model.SerializeToString()), []
@@ -46,12 +47,9 @@ class AccuracyGate:
             fired.append(count_active_cells(outputs[0], source.contract))
             return outputs
 
-        found_here = self._detect(counting, source.contract, "Running the float model")
-        self._reference, self.has_stored_reference = (
-            list(gate_frames.expected) or found_here,
-            bool(gate_frames.expected),
-        )
-        self.busiest_cells: np.ndarray = np.max(fired, axis=0)  # by level: the most that any one frame fired
+        self._reference = self._detect(counting, source.contract, "Running the float model")
+        self.busiest_cells = tuple(np.max(fired, axis=0).tolist())  # by level: the most that any one frame fired
+        self.float_map50_95 = self._float_map50_95() if gate_frames.labelled else None
 
     def measure(self, network: HostNetwork, contract: Contract, title: str) -> Gate:
         reference, found = self._reference, self._detect(network, contract, f"Gating {title}")
@@ -66,7 +64,7 @@ class AccuracyGate:
         measures = tuple(map(Measure, limits, limits.values(), *columns))
         if any(one.high < one.limit for one in measures):
             return Gate("fail", self._frames.described, measures)
-        passes = all(one.low >= one.limit for one in measures)
+        passes = all(one.share >= one.limit and one.low >= one.limit - _ALLOWED_DOUBT for one in measures)
         return Gate("pass" if passes else "inconclusive", self._frames.described, measures)
 
     def share_kept_by_reshaping(self) -> float | None:
@@ -87,8 +85,21 @@ class AccuracyGate:
             self._progress(step, len(found), len(self._frames))
         return found
 
+    def _float_map50_95(self) -> float:
+        scores = score(self._matches(self._reference), self._classes.names)
+        if scores.objects >= _FEWEST_OBJECTS and (scores.map50 or 0) < _LEAST_FLOAT_MAP50:
+            raise ModelError(
+                f"The float model itself finds next to nothing in the {self._frames.described}: its mAP50 is "
+                f"{scores.map50 or 0:.1%}, so no engine can be judged by it. Check that it is trained, that "
+                "--scale, --mean, --std and --channel-order are those of its training, and that --class-map is right."
+            )
+        return round(scores.map50_95 or 0.0, 4)
+
+    def _matches(self, found: list[Detections]) -> list[Matches]:
+        return list(map(match, self._samples, map(self._classes.apply, found)))
+
     def _by_labels(self, reference: list[Detections], found: list[Detections]) -> tuple[Ratios, int]:
-        sides = [list(map(match, self._samples, map(self._classes.apply, side))) for side in (reference, found)]
+        sides = [self._matches(reference), self._matches(found)]
 
         def ratios_of(frames: np.ndarray) -> np.ndarray:
             before, after = (_figures([side[one] for one in frames], len(self._classes.names)) for side in sides)
@@ -105,11 +116,15 @@ def _figures(matches: list[Matches], class_count: int) -> np.ndarray:
 
 
 def _by_agreement(reference: list[Detections], found: list[Detections]) -> tuple[Ratios, int]:
-    credit, count = np.array(
-        [soft_agreement(*pair, DEFAULT_CONFIDENCE) for pair in zip(reference, found, strict=True)]
-    ).T
+    """Agreement is an average, in which a few lost objects would hide. So those are counted too."""
+    pairs = list(zip(reference, found, strict=True))
+    # (measures, frames, 2): what each frame earned, and out of how much
+    tallies = np.array(
+        [[measure(*pair, DEFAULT_CONFIDENCE) for pair in pairs] for measure in (soft_agreement, objects_kept)], float
+    )
 
     def ratios_of(frames: np.ndarray) -> np.ndarray:
-        return np.array([credit[frames].sum() / total if (total := count[frames].sum()) else 1])
+        earned, totals = tallies[:, frames].sum(axis=1).T
+        return np.divide(earned, totals, out=np.ones_like(totals), where=totals > 0)
 
-    return ratios_of, int(count.sum()) // 2
+    return ratios_of, int(tallies[0, :, 1].sum()) // 2

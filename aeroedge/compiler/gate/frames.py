@@ -7,21 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from aeroedge.compiler.importing.source import Source
-from aeroedge.core.contract import Contract, InputSpec
-from aeroedge.core.detections import Detections
+from aeroedge.core.contract import InputSpec
 from aeroedge.core.errors import require
 from aeroedge.core.frame import Frame, as_frame
 from aeroedge.core.letterbox import fit
-from aeroedge.core.manifest import CHECK_BOXES, CHECK_FRAMES, EngineFolder
+from aeroedge.core.manifest import CHECK_FRAMES, EngineFolder
 from aeroedge.data.dataset import Dataset
-from aeroedge.evaluation.scores import FOR_SCORING
-from aeroedge.runtime.backends.onnxruntime import cpu_network
-from aeroedge.runtime.cpu import host_detector
+from aeroedge.evaluation.classes import ClassMap
 from aeroedge.runtime.preprocess import RgbResizer, host_size_hw
 from aeroedge.video.sampling import spread
 
-_STORED_FRAMES = 16  # kept in the engine folder, for the next machine that builds it
+_STORED_FRAMES = 16  # kept in the engine folder if the user asks, to gate graphs that are made later
 
 
 @dataclass(frozen=True)
@@ -31,8 +27,12 @@ class GateFrames:
     described: str
     labelled: Dataset | None = None
     unlabelled: Sequence[np.ndarray] = ()
+    classes: ClassMap | None = None  # goes with `labelled`
     stored_at: Path | None = None
-    expected: Sequence[Detections] = ()  # the float model's, from the machine that first built the folder
+
+    @property
+    def are_new(self) -> bool:
+        return self.stored_at is None
 
     def __len__(self) -> int:
         return len(self.labelled.samples if self.labelled else self.unlabelled)
@@ -44,27 +44,18 @@ class GateFrames:
         for position in spread(len(self), count):
             yield self.labelled.samples[position].read() if self.labelled else self.unlabelled[position]
 
-    def save(self, folder: Path, source: Source) -> None:
-        """Write the check frames, and what the float model finds in them."""
+    def save(self, path: Path, spec: InputSpec) -> None:
         if self.stored_at:  # as they are: JPEG loses a little each time
-            shutil.copyfile(self.stored_at, folder / CHECK_FRAMES)
+            shutil.copyfile(self.stored_at, path)
         else:
-            images = shrunk(map(as_frame, self.sample(_STORED_FRAMES)), source.contract.input)
-            np.savez(folder / CHECK_FRAMES, *(require("cv2", "opencv").imencode(".jpg", x)[1] for x in images))
-        if not (found := self.expected):
-            detect = host_detector(cpu_network(source.model.SerializeToString()), source.contract, FOR_SCORING)
-            found = list(map(detect, _read_frames(folder / CHECK_FRAMES)))
-        np.savez(folder / CHECK_BOXES, *(np.c_[x.xyxy, x.confidence, x.class_id].astype(np.float32) for x in found))
+            images = shrunk(map(as_frame, self.sample(_STORED_FRAMES)), spec)
+            np.savez(path, *(require("cv2", "opencv").imencode(".jpg", image)[1] for image in images))
 
     @staticmethod
-    def from_folder(folder: EngineFolder, contract: Contract) -> "GateFrames":
-        """Its stored boxes hold only for the size and the classes that it was built with."""
-        images, expected = _read_frames(path := folder.file(CHECK_FRAMES)), []
-        if CHECK_BOXES in folder.manifest.sha256 and folder.manifest.contract.dense() == contract:
-            with np.load(folder.file(CHECK_BOXES)) as stored:
-                expected = [Detections(x[:, :4], x[:, 4], x[:, 5].astype(np.int32)) for x in stored.values()]
-        described = f"the folder's {len(images)} check frames{' and their stored boxes' * bool(expected)}"
-        return GateFrames(described, unlabelled=images, stored_at=path, expected=expected)
+    def from_folder(folder: EngineFolder) -> "GateFrames":
+        path = folder.file(CHECK_FRAMES)
+        images = _read_frames(path)
+        return GateFrames(f"the folder's {len(images)} check frames", unlabelled=images, stored_at=path)
 
 
 def _read_frames(path: Path) -> list[np.ndarray]:

@@ -20,6 +20,7 @@ from aeroedge.compiler.rewrites.classes import keep_classes
 from aeroedge.compiler.rewrites.reshape import reshape_input
 from aeroedge.core.contract import Contract
 from aeroedge.core.errors import InputError, ModelError, require
+from aeroedge.core.files import recover_folder
 from aeroedge.core.manifest import SOURCE, EngineFolder
 from aeroedge.core.progress import Progress
 from aeroedge.data.formats import visdrone
@@ -30,6 +31,7 @@ from aeroedge.video.sources import FrameSource
 if TYPE_CHECKING:
     import torch
 
+ALL_CLASSES = "all"
 _FRAMES_FOR_SHAPE = 24
 _FACTORY = re.compile(r"(?P<module>[\w.]+|.+\.py):(?P<factory>[A-Za-z_]\w*)")
 _ACCEPTED = (
@@ -40,25 +42,58 @@ _ACCEPTED = (
 
 @dataclass(frozen=True)
 class Source:
+    """The float model. Another size, or fewer classes, is always a rewrite of the model as it was imported."""
+
     model: onnx.ModelProto  # simplified FP32, cut to the contract
     contract: Contract
     sha256: str  # of the graph as it was given: the same on every machine, whatever its onnxsim
-    reshaped_from_hw: tuple[int, int] | None = None
+    exported_hw: tuple[int, int]
+    rewritten_from: "Source | None" = None
+
+    @property
+    def imported(self) -> "Source":
+        return self.rewritten_from or self
+
+    @property
+    def size_hw(self) -> tuple[int, int]:
+        return self.contract.input.size_hw
+
+    @property
+    def reshaped_from_hw(self) -> tuple[int, int] | None:
+        return None if self.size_hw == self.exported_hw else self.exported_hw
 
     def at_size(self, size_hw: tuple[int, int]) -> "Source":
-        if size_hw == (own_hw := self.contract.input.size_hw):
-            return self
-        return Source(*reshape_input(self.model, self.contract, size_hw), self.sha256, self.reshaped_from_hw or own_hw)
+        return self if size_hw == self.size_hw else self.rewritten(size_hw, self.contract.head.class_names)
 
-    def shaped_like(self, footage: Iterable[FrameSource], options: ModelOptions) -> "Source":
-        """With an input shaped like these frames, if they agree on one, the user gave none and the graph allows it."""
-        if options.size_hw or options.frame_hw:
+    def no_larger_than(self, limit_hw: tuple[int, int]) -> "Source":
+        """As it is, if it cannot be reshaped."""
+        try:
+            return self.at_size((min(self.size_hw[0], limit_hw[0]), min(self.size_hw[1], limit_hw[1])))
+        except ModelError:
             return self
-        frames = (frame for one in footage for frame in one.sample(_FRAMES_FOR_SHAPE))
-        sizes = {ModelOptions(frame_hw=host_size_hw(frame)).size_for(self.contract.input.size_hw) for frame in frames}
+
+    def rewritten(self, size_hw: tuple[int, int], classes: tuple[str, ...]) -> "Source":
+        imported = self.imported
+        model, contract = imported.model, imported.contract
+        if size_hw != imported.size_hw:
+            model, contract = reshape_input(model, contract, size_hw)
+        all_classes = imported.contract.head.class_names
+        means_all = [name.lower() for name in classes] == [ALL_CLASSES] and classes[0] not in all_classes
+        if classes != all_classes and not means_all:
+            model, contract = keep_classes(model, contract, classes)
+        return replace(imported, model=model, contract=contract, rewritten_from=imported)
+
+    def shaped_like(self, frame_hw: tuple[int, int] | None) -> "Source":
+        """With an input shaped like this frame, if there is one and the graph allows it."""
         with suppress(ModelError):
-            return self.at_size(*sizes) if len(sizes) == 1 else self
+            return self.at_size(ModelOptions(frame_hw=frame_hw).size_for(self.size_hw))
         return self
+
+    def common_frame_hw(self, footage: Iterable[FrameSource]) -> tuple[int, int] | None:
+        """The largest of these frames' sizes, if they all ask for one input shape."""
+        frames_hw = {host_size_hw(frame) for one in footage for frame in one.sample(_FRAMES_FOR_SHAPE)}
+        inputs_hw = {ModelOptions(frame_hw=frame_hw).size_for(self.size_hw) for frame_hw in frames_hw}
+        return max(frames_hw) if len(inputs_hw) == 1 else None
 
 
 def parse_factory(model: str | Path) -> tuple[str, str] | None:
@@ -81,14 +116,14 @@ def load_source(
     progress("Reading the model", 0, None)
     source = _load(model, weights, options)
     if options.classes is not None:
-        model_proto, contract = keep_classes(source.model, source.contract, options.classes)
-        source = replace(source, model=model_proto, contract=contract)
+        source = source.rewritten(source.size_hw, options.classes)
     progress("Reading the model", 1, 1)
     return source
 
 
 def _load(model: str | Path, weights: str | Path | None, options: ModelOptions) -> Source:
     path = Path(model)
+    recover_folder(path)
     if factory := parse_factory(model):
         _require_torch()
         from aeroedge.compiler.importing.torch_module import load_module
@@ -113,9 +148,14 @@ def _from_folder(folder: EngineFolder, options: ModelOptions) -> Source:
             f"{folder.path} is an engine folder, whose preprocessing and names are fixed. Build from the model."
         )
     manifest = folder.manifest
-    contract = manifest.contract.dense()
-    source = Source(read_onnx(folder.file(SOURCE)), contract, manifest.model_sha256, manifest.reshaped_from_hw)
-    return source.at_size(options.size_for(contract.input.size_hw))
+    built = manifest.contract.plain()
+    # Before version 4, a folder kept its model at the size and with the classes that were built.
+    contract = manifest.source_contract or built
+    exported_hw = manifest.reshaped_from_hw or built.input.size_hw
+    source = Source(read_onnx(folder.file(SOURCE)), contract, manifest.model_sha256, exported_hw)
+    if options.long_side and not options.frame_hw and manifest.request:
+        options = msgspec.structs.replace(options, frame_hw=manifest.request.frame_hw)
+    return source.rewritten(options.size_for(built.input.size_hw), built.head.class_names)
 
 
 def _require_torch() -> None:
@@ -158,7 +198,7 @@ def _from_onnx(model: onnx.ModelProto, options: ModelOptions) -> Source:
     options = options.over(noted)
     spec = options.input_spec((height or wanted_hw[0], width or wanted_hw[1]))
     sha256 = hashlib.sha256(model.graph.SerializeToString()).hexdigest()
-    return Source(*cut_head(simplify(model, spec), spec, options), sha256).at_size(wanted_hw)
+    return Source(*cut_head(simplify(model, spec), spec, options), sha256, spec.size_hw).at_size(wanted_hw)
 
 
 def _refuse_other_files(path: Path) -> None:

@@ -5,7 +5,6 @@ from pathlib import Path
 import msgspec
 
 from aeroedge.compiler import graphs
-from aeroedge.compiler.defaults import DEFAULT_MAX_FRAMES
 from aeroedge.compiler.importing.options import ModelOptions
 from aeroedge.compiler.importing.source import Source, load_source
 from aeroedge.compiler.int8.activations import measure_activations
@@ -17,6 +16,7 @@ from aeroedge.compiler.int8.sensitivity import ErrorMeter
 from aeroedge.compiler.int8.table import CACHE_SUFFIX, CalibrationTable, table_bytes, tie_of
 from aeroedge.core.errors import InputError
 from aeroedge.core.files import refuse_overwriting, whole_file
+from aeroedge.core.prepared import DEFAULT_MAX_FRAMES
 from aeroedge.core.progress import Progress, silent
 from aeroedge.video.sources import open_files
 
@@ -61,8 +61,9 @@ def source_and_frames(
     progress: Progress,
 ) -> tuple[Source, CalibrationData]:
     source, footage = load_source(model, weights, options, progress), open_files(data)
-    if not Path(model).is_dir():
-        source = source.shaped_like([footage], options or ModelOptions())
+    has_shape = options and (options.size_hw or options.frame_hw)
+    if not (has_shape or Path(model).is_dir()):
+        source = source.shaped_like(source.common_frame_hw([footage]))
     return source, CalibrationData(footage, Path(data), source.contract.input, max_frames)
 
 

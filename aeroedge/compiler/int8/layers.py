@@ -1,4 +1,4 @@
-"""Choosing the convolutions that run in INT8."""
+"""Choosing the convolutions that run in INT8: by regions for a GPU, and one at a time for OpenVINO."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -7,12 +7,16 @@ from math import prod
 import numpy as np
 
 from aeroedge.compiler import graphs
-from aeroedge.compiler.graphs import Graph, Node
+from aeroedge.compiler.graphs import Graph, Node, multiply_adds
+from aeroedge.compiler.int8.borders import computed_inputs
 from aeroedge.compiler.int8.qdq import Int8Layer
+from aeroedge.compiler.int8.regions import choose_regions
 from aeroedge.compiler.int8.table import CalibrationTable
 from aeroedge.core.errors import InputError
+from aeroedge.core.prepared import Int8Style
 
-# A layer returns to float if its share of the error is this many times its share of the time.
+_STEM = 2  # convolutions
+# For OpenVINO, a layer returns to float if its share of the error is this many times its share of the time.
 _PRICE, _AGGRESSIVE_PRICE = 1.5, 8
 _LEAST_INT8_SHARE, _ALWAYS_RETURNABLE = 0.76, 0.05  # of the multiply-adds
 _UNSIGNED_WIDENING = 1.3  # past SiLU, unsigned INT8 has twice the steps, and some are best spent on range
@@ -38,24 +42,44 @@ def _is_gate(convolution: Node) -> bool:
 
 def between_stem_and_head(graph: Graph) -> list[Node]:
     """Those that are safe unranked. The stem is the first two; the head, whatever feeds one last layer alone."""
-    last, stem = graphs.last_layers(graph), set(map(id, learned_convolutions(graph)[:2]))
+    last, stem = graphs.last_layers(graph), set(map(id, learned_convolutions(graph)[:_STEM]))
     fed = Counter(key for layer in last for key in graphs.reach([layer], graphs.producers))
     return [node for node in quantizable(graph) if id(node) not in stem and fed[id(node)] >= min(2, len(last))]
 
 
+def in_attention(graph: Graph) -> list[Node]:
+    """The convolutions that feed a product of two computed tensors, or read it, with no learned layer between."""
+    products = [node for node in graph.nodes if node.op == "MatMul" and len(computed_inputs(node)) == 2]
+
+    def neighbours(node: Node) -> list[Node]:
+        return [*graphs.producers(node), *graphs.consumers(node)]
+
+    near = graphs.reach(products, neighbours, through=lambda node: not graphs.is_learned(node))
+    return [node for node in near.values() if node.op == "Conv"]
+
+
 def choose_layers(
-    graph: Graph, table: CalibrationTable, keep_fp32: Collection[str], *, labelled: bool, aggressive: bool
-) -> dict[str, Int8Layer]:
-    """Class branches answer to objects alone, so only labels can show that calibration has found their ranges."""
+    graph: Graph, table: CalibrationTable, keep_float: Collection[str], style: Int8Style, labelled: bool
+) -> tuple[str, ...]:
+    """The names of the convolutions to quantize, in running order. `labelled` is whether the gate has labels."""
     nodes = quantizable(graph) if table.sensitivity else between_stem_and_head(graph)
-    nodes = [node for node in nodes if node.name not in keep_fp32 and node.inputs[0].name in table.ranges]
-    if table.tuned:
-        return describe([node for node in nodes if node.name in table.tuned], table)
+    nodes = [node for node in nodes if node.name not in keep_float and node.inputs[0].name in table.ranges]
+    if table.tuned:  # these layers were tuned to work together
+        return tuple(node.name for node in nodes if node.name in table.tuned)
     if table.sensitivity:
-        for_boxes = graphs.reach(graph.outputs[1].inputs, graphs.producers)
-        nodes = [node for node in nodes if node.name in table.sensitivity and (labelled or id(node) in for_boxes)]
-        nodes = _less_sensitive(graph, nodes, table.sensitivity, _AGGRESSIVE_PRICE if aggressive else _PRICE)
-    return describe(nodes, table)
+        nodes = [node for node in nodes if node.name in table.sensitivity]
+    # A class branch has its largest values at objects, which are rare. So only labels show whether they are clipped.
+    for_boxes = graphs.reach(graph.outputs[1].inputs, graphs.producers)
+    if table.sensitivity and (style == "regions" or not labelled):
+        nodes = [node for node in nodes if id(node) in for_boxes]
+    if style == "regions":
+        always_float = set(map(id, [*learned_convolutions(graph)[:_STEM], *in_attention(graph)]))
+        errors = {node.name: table.sensitivity.get(node.name, 0) for node in nodes if id(node) not in always_float}
+        chosen = choose_regions(graph, errors)
+        return tuple(node.name for node in nodes if node.name in chosen)
+    if table.sensitivity:
+        nodes = _less_sensitive(graph, nodes, table.sensitivity, _AGGRESSIVE_PRICE if style == "aggressive" else _PRICE)
+    return tuple(node.name for node in nodes)
 
 
 def _less_sensitive(graph: Graph, nodes: list[Node], error_of: dict[str, float], price: float) -> list[Node]:
@@ -98,12 +122,6 @@ def int8_share(graph: Graph, layers: Collection[str]) -> float:
     """Of all multiply-adds, attention's included."""
     total = sum(map(multiply_adds, graph.nodes))
     return sum(multiply_adds(node) for node in graph.nodes if node.name in layers) / max(total, 1)
-
-
-def multiply_adds(node: Node) -> int:
-    if node.op == "Conv":
-        return _size(node.outputs[0]) * prod(node.inputs[1].shape[1:])
-    return _size(node.outputs[0]) * node.inputs[0].shape[-1] if node.op in ("MatMul", "Gemm") else 0
 
 
 def _size(tensor: graphs.Tensor) -> int:

@@ -10,7 +10,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from aeroedge.compiler import graphs
-from aeroedge.compiler.graphs import Graph, Node, Tensor, add_node, is_constant
+from aeroedge.compiler.graphs import Graph, Node, Tensor, add_node
+from aeroedge.compiler.int8.borders import computed_inputs, is_residual_add, only_moves_values
 
 INT8_MAX, _UINT8_MAX = 127, 255
 _MOST_SAFE_LEVEL = 48  # the mean unsigned input past which 8-bit weights overflow AVX2's 16-bit sums of two products
@@ -29,6 +30,7 @@ def with_int8(graph: Graph, layers: Mapping[str, Int8Layer], unsigned: bool = Fa
     """A copy in which the convolutions named in `layers` are quantized."""
     graph = graph.copy()
     convolutions = [node for node in graph.nodes if node.name in layers]
+    fused_adds = _adds_after(convolutions)
     for tensors in sharing_a_scale(convolutions, layers):
         readers = [node for node in convolutions if node.inputs[0].name in tensors]
         scale, zero = _activation_scale([layers[node.name] for node in readers], unsigned)
@@ -40,6 +42,7 @@ def with_int8(graph: Graph, layers: Mapping[str, Int8Layer], unsigned: bool = Fa
         # TensorRT wants a pair after each join too. OpenVINO carries INT8 through, and would quantize again.
         for tensor in [one for one in tensors.values() if not (unsigned and _moved_into(one, layers))]:
             takers = [node for node in tensor.outputs if _takes_int8(node, tensors, layers)]
+            takers += [node for node in tensor.outputs if node.op == "Add" and (unsigned or id(node) in fused_adds)]
             paired = _pair(graph, tensor, scale, zero)
             for node in takers:
                 node.inputs = [paired if given is tensor else given for given in node.inputs]
@@ -66,18 +69,24 @@ def _moved_into(tensor: Tensor, layers: Mapping[str, Int8Layer]) -> list[Tensor]
     if not tensor.inputs or any(graphs.is_learned(node) and node.name not in layers for node in tensor.outputs):
         return []
     node = tensor.inputs[0]
-    if node.op == "Concat" and not any(map(is_constant, node.inputs)):
-        return list(node.inputs)
-    moves = node.op == "MaxPool" or (node.op == "Resize" and node.attrs.get("mode", "nearest") == "nearest")
-    return [node.inputs[0]] if moves else []
+    return computed_inputs(node) if only_moves_values(node) else []
 
 
 def _takes_int8(node: Node, group: Mapping[str, Tensor], layers: Mapping[str, Int8Layer]) -> bool:
-    """A residual Add takes its skip input in INT8, and so fuses into the convolution on its other input."""
-    moves_within_group = node.op in ("Concat", "MaxPool", "Resize") and node.outputs[0].name in group
-    return (
-        node.name in layers or node.op == "Add" or (moves_within_group and bool(_moved_into(node.outputs[0], layers)))
-    )
+    if node.name in layers:
+        return True
+    output = node.outputs[0]
+    return output.name in group and bool(_moved_into(output, layers))
+
+
+def _adds_after(convolutions: list[Node]) -> set[int]:
+    """The ids of the residual Adds that fuse into these convolutions, if they take their skip input in INT8.
+
+    Any other Add keeps float inputs. It would gain nothing, and TensorRT 10.16 fails on an Orin to build a
+    DequantizeLinear that feeds a lone pointwise layer.
+    """
+    following = graphs.reach(convolutions, graphs.consumers, through=graphs.is_activation)
+    return {key for key, node in following.items() if is_residual_add(node)}
 
 
 def _activation_scale(layers: list[Int8Layer], unsigned: bool) -> tuple[np.ndarray, np.ndarray]:

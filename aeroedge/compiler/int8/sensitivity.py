@@ -1,7 +1,6 @@
 """Measuring how far INT8 moves a model's scores and boxes: with all layers at once, or with each alone."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from aeroedge.compiler.importing.source import Source
 from aeroedge.compiler.int8.qdq import Int8Layer, with_int8
 from aeroedge.compiler.rewrites.splits import without_splits
 from aeroedge.core.contract import boxes_xyxy, scores_of
-from aeroedge.core.errors import ModelError
 from aeroedge.core.progress import Progress
 from aeroedge.runtime.backends.onnxruntime import cpu_network
 
@@ -47,9 +45,7 @@ class ErrorMeter:
 
     def _on_crops(self) -> "ErrorMeter":
         """Around each frame's best cell, so that ranking takes no longer for a larger input."""
-        source, (height, width) = self._source, self._source.contract.input.size_hw
-        with suppress(ModelError):
-            source = source.at_size((min(height, _CROP_HW[0]), min(width, _CROP_HW[1])))
+        source = self._source.no_larger_than(_CROP_HW)
         pairs = zip(self._frames[:_CROPS], self._expected, strict=False)
         return ErrorMeter(source, [_crop(*pair, self._cells, source.contract.input.size_hw) for pair in pairs])
 

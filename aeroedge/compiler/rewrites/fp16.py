@@ -24,8 +24,8 @@ def layers_out_of_range(graph: Graph, peaks: Mapping[str, float]) -> list[str]:
     return [node.name for node in graph.nodes if any(unsafe(t) for t in [*node.inputs, *node.outputs] if is_float32(t))]
 
 
-def to_float16(model: onnx.ModelProto, keep_fp32: Collection[str]) -> onnx.ModelProto:
-    """Run every layer but those named in FP16. The graph's input and outputs stay FP32."""
+def to_float16(model: onnx.ModelProto, keep_fp32: Collection[str], half_ends: Collection[str] = ()) -> onnx.ModelProto:
+    """Run every layer but those named in FP16. The graph's input and outputs stay FP32, but for `half_ends`."""
     graph = graphs.to_graph(model)
     twins: dict[str, Tensor] = {}  # by an FP32 tensor's name: the same values in FP16
 
@@ -38,6 +38,13 @@ def to_float16(model: onnx.ModelProto, keep_fp32: Collection[str]) -> onnx.Model
                 else add_node(graph, "Cast", [tensor], name, np.float16, to=_HALF)
             )
         return twins[tensor.name]
+
+    images = graph.inputs[0]
+    if images.name in half_ends:
+        graph.inputs = [gs.Variable(images.name, np.float16, images.shape)]
+        images.name += "/fp32"
+        twins[images.name] = graph.inputs[0]
+        graph.nodes.append(gs.Node("Cast", images.name, {"to": _FLOAT}, [graph.inputs[0]], [images]))
 
     for node in list(graph.nodes):
         data_inputs = 1 if node.op == "Resize" else len(node.inputs)  # its scales are FP32 by definition
@@ -53,6 +60,11 @@ def to_float16(model: onnx.ModelProto, keep_fp32: Collection[str]) -> onnx.Model
                 graph.nodes.append(
                     gs.Node("Cast", f"{output.name}/fp32", {"to": _FLOAT}, [twins[output.name]], [output])
                 )
+    for position, output in enumerate(list(graph.outputs)):
+        if output.name in half_ends:
+            half = graph.outputs[position] = twin(output)
+            half.name, half.shape = output.name, output.shape
+            output.name += "/wide"
     return graphs.to_model(graph)
 
 
@@ -81,11 +93,25 @@ def with_explicit_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
     ONNX Runtime's CPU provider computes FP16 layers in FP32 from end to end, which would hide both.
     """
     halves = {name for name, tensor in graphs.to_graph(model).tensors().items() if tensor.dtype == np.float16}
-    graph = graphs.to_graph(to_float32(onnx.load_from_string(model.SerializeToString())))
+    graph = graphs.to_graph(without_rounding(model))
+
+    def round_into(output: Tensor, exact: Tensor) -> None:
+        rounded = add_node(graph, "Cast", [exact], f"{output.name}/rounded", np.float16, to=_HALF)
+        graph.nodes.append(gs.Node("Cast", f"{output.name}/widened", {"to": _FLOAT}, [rounded], [output]))
+
     for node in list(graph.nodes):
         for index, output in enumerate(list(node.outputs)):
             if output.name in halves:
-                exact = node.outputs[index] = gs.Variable(f"{output.name}/exact", np.float32)
-                rounded = add_node(graph, "Cast", [exact], f"{output.name}/rounded", np.float16, to=_HALF)
-                graph.nodes.append(gs.Node("Cast", f"{output.name}/widened", {"to": _FLOAT}, [rounded], [output]))
+                node.outputs[index] = gs.Variable(f"{output.name}/exact", np.float32)
+                round_into(output, node.outputs[index])
+    images = graph.inputs[0]
+    if images.name in halves:
+        graph.inputs = [gs.Variable(images.name, np.float32, images.shape)]
+        images.name += "/fp16"
+        round_into(images, graph.inputs[0])
     return graphs.to_model(graph)
+
+
+def without_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy in FP32 from end to end."""
+    return to_float32(onnx.load_from_string(model.SerializeToString()))

@@ -2,8 +2,11 @@
 
 Each level keeps its best K cells. Their neighbourhoods are gathered into a batch of small patches, and the branch's own
 convolutions run on those without padding. Wherever the dense branch would have padded, the patch is zeroed instead.
+
+These passes take a graph with a raw head.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,15 +16,16 @@ import onnx
 
 from aeroedge.compiler import graphs
 from aeroedge.compiler.graphs import Graph, Node, Tensor, add_node, is_constant
-from aeroedge.core.contract import DISTANCES, LOGITS, Contract, scores_of
+from aeroedge.compiler.rewrites.raw_head import layers_at_stride
+from aeroedge.core.contract import Contract, scores_of
 from aeroedge.core.errors import ModelError
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
 
-MOST_CELLS = 3839  # TensorRT's TopK takes 3,840, and one tells of an overflow
+_MOST_CELLS = 3808  # TensorRT's TopK takes 3,840, and one more is needed to tell of an overflow
+_MOST_GROUPS, _LEAST_PER_GROUP = 32, 32
 _MARGIN, _LEAST_SHARE, _LEAST_CELLS = 2, 1 / 32, 256
 _WORTHWHILE = 0.7  # of a level's dense multiply-adds
-_OF_DFL = {"Softmax", "Conv", "MatMul", "Mul", "ReduceSum"}
-DECODING, PATCHES = "aeroedge/sparse/", "aeroedge/patches/"  # how the names of the new nodes start
+PREFIX = "aeroedge/sparse/"  # of the new nodes' names
 
 
 class _Branch(NamedTuple):
@@ -57,70 +61,73 @@ def count_active_cells(logits: np.ndarray, contract: Contract) -> np.ndarray:
 
 
 def cells_to_keep(model: onnx.ModelProto, contract: Contract, busiest: Sequence[int]) -> tuple[int, ...]:
-    """For each level, given the most cells that one frame fired there. A level that would gain nothing keeps all."""
-    graph, kept = graphs.to_graph(model), []
-    branches = _branches(graph, contract)
-    for branch, fired in zip(branches, busiest, strict=True):
+    """For each level, given the most active cells that one frame had there. One that would gain nothing keeps all."""
+    kept = []
+    for branch, active in zip(_branches(graphs.to_graph(model), contract), busiest, strict=True):
         cells = int(np.prod(branch.entry.shape[2:]))
-        wanted = -(-int(max(fired * _MARGIN, cells * _LEAST_SHARE, _LEAST_CELLS)) // 32) * 32
-        count = min(wanted, MOST_CELLS)
-        kept.append(count if fired < count < _WORTHWHILE * cells / branch.cost_of_a_patch() else cells)
+        wanted = max(active * _MARGIN, cells * _LEAST_SHARE, _LEAST_CELLS)
+        count = min(math.ceil(wanted / _MOST_GROUPS) * _MOST_GROUPS, _MOST_CELLS)
+        gains = active < count < _WORTHWHILE * cells / branch.cost_of_a_patch()
+        kept.append(count if gains else cells)
     if sum(kept) == contract.head.cell_count:
         raise ModelError("No level has so many idle cells that a sparse head would gain. Use --head dense.")
-    _check_decoding(graph, branches, contract)
     return tuple(kept)
 
 
-def _check_decoding(graph: Graph, branches: list[_Branch], contract: Contract) -> None:
-    """The sparse head replaces all that follows the branches, so that must be plain distances or DFL, and no more."""
-    node = _Nodes(graph, DECODING)
-    ours = node("Concat", *(_distances(node, branch, branch.flattened(node)) for branch in branches), axis=2)
-    found, expected = graphs.runner(graph, [ours, graph.outputs[1]])(next(graphs.probe_inputs(contract.input)))
-    # A clamp may not act on the probe, so operators that DFL has no use for are refused too.
-    decoding = graphs.reach(graph.outputs[1].inputs, graphs.producers)
-    operators = {one.op for one in graphs.tail(graph) if id(one) in decoding} | {graph.outputs[1].inputs[0].op}
-    if operators - graphs.REARRANGING - _OF_DFL or not np.allclose(found, expected, 1e-3, 1e-3):
-        raise ModelError(
-            "The head turns its box branch's outputs into distances in a way of its own. Use --head dense."
-        )
+def layers_on_patches(graph: Graph, contract: Contract, kept: tuple[int, ...]) -> set[str]:
+    """The names of the nodes that `to_sparse` would run on patches."""
+    pairs = zip(_branches(graph, contract), kept, strict=True)
+    return {node.name for branch, count in pairs if count < np.prod(branch.entry.shape[2:]) for node in branch.nodes}
 
 
 def to_sparse(model: onnx.ModelProto, contract: Contract, kept: tuple[int, ...]) -> tuple[onnx.ModelProto, Contract]:
-    graph, cells = graphs.to_graph(model), contract.cells()
-    dense_logits, class_count = graph.outputs[0], len(contract.head.class_names)
-    logits, boxes, left_out, start = [], [], [], 0
+    graph = graphs.to_graph(model)
+    dense_logits = graph.outputs[0]
+    places = np.floor(contract.cells())[None]  # (1, 3, cells): column, row and stride, all whole numbers
+    logits, distances, left_out, start = [], [], [], 0
     for level, (branch, count) in enumerate(zip(_branches(graph, contract), kept, strict=True)):
-        node, size = _Nodes(graph, f"{DECODING}{level}/"), int(np.prod(branch.entry.shape[2:]))
+        node, size = _Nodes(graph, f"{PREFIX}{level}/"), int(np.prod(branch.entry.shape[2:]))
         level_logits = node.slice(dense_logits, start, start + size, 2)
-        # In input pixels, the contract's (-x1, -y1, x2, y2) is distances * stride + (-x, -y, x, y).
-        stride, level_cells = cells[2, start], cells[:2, start : start + size]
-        centres: Any = (np.vstack([-level_cells, level_cells]) * stride)[None]
+        level_places: Any = places[..., start : start + size]
         if count < size:
-            best = node("ReduceMax", level_logits, _ints(1), keepdims=0)
-            scores, ranked = node.top_k(node("Reshape", best, _ints(-1)), count + 1)
-            chosen = node.slice(ranked, 0, count, 0)
-            left_out.append(node.slice(scores, count, count + 1, 0))
-            level_logits, centres = (node("Gather", x, chosen, axis=2) for x in (level_logits, centres))
-            raw = _run_on_patches(_Nodes(graph, f"{PATCHES}{level}/"), branch, chosen)
-            raw = node("Transpose", node("Reshape", raw, _ints(1, count, -1)), perm=[0, 2, 1])
+            chosen, best_left_out = _best_cells(node, level_logits, size, count)
+            left_out.append(best_left_out)
+            level_logits = node("Gather", level_logits, chosen, axis=2)
+            level_places = node("Gather", level_places, chosen, axis=2)
+            by_cell = node("Reshape", _run_on_patches(node, branch, chosen), _ints(1, count, -1))
+            raw = node("Transpose", by_cell, perm=[0, 2, 1])
         else:
             raw = branch.flattened(node)
-        distances = _distances(node, branch, raw)
         logits.append(level_logits)
-        boxes.append(node("Add", node("Mul", distances, np.array(stride, np.float32)), centres))
+        distances.append(node("Concat", raw, level_places, axis=1))
         start += size
-    node = _Nodes(graph, DECODING)
-    overflow = node("ReduceMax", node("Concat", *left_out, axis=0))
-    logits.append(node("Expand", overflow, _ints(1, class_count, 1)))
-    boxes.append(np.zeros((1, 4, 1), np.float32))
-    head = msgspec.structs.replace(contract.head, cell_count=sum(kept) + 1, sparse=kept)
+
+    head = msgspec.structs.replace(contract.head, cell_count=sum(kept) + 1, sparse=kept, lists_cells=True)
     contract = Contract(contract.input, head)
-    for dense in graph.outputs:
-        dense.name += "/dense"
-    graph.outputs = [node("Concat", *parts, axis=2) for parts in (logits, boxes)]
-    for output, name in zip(graph.outputs, (LOGITS, DISTANCES), strict=True):
-        output.name, output.shape = name, contract.shapes[name]
+    node = _Nodes(graph, PREFIX)
+    overflow = node("ReduceMax", node("Concat", *left_out, axis=0))
+    logits.append(node("Expand", overflow, _ints(1, len(head.class_names), 1)))
+    distances.append(np.zeros((1, 4 * head.bins + 3, 1), np.float32))
+    graphs.set_outputs(graph, node("Concat", *logits, axis=2), node("Concat", *distances, axis=2), contract)
     return graphs.to_model(graph), contract
+
+
+def _best_cells(node: "_Nodes", logits: Tensor, size: int, count: int) -> tuple[Tensor, Tensor]:
+    """The positions of `count` of a level's best cells, and each group's best logit among those left out.
+
+    TensorRT's TopK walks its axis serially. So the cells are dealt into groups, which are searched side by side and
+    each give their share. They are dealt at random, so that a queue of cars does not fall into one group.
+    """
+    groups = math.gcd(size, count, _MOST_GROUPS)
+    while groups > 1 and count // groups < _LEAST_PER_GROUP:
+        groups //= 2
+    share, group_size = count // groups, size // groups
+    dealt = np.random.default_rng(0).permutation(size)
+    best = node("Reshape", node("ReduceMax", logits, _ints(1), keepdims=0), _ints(-1))
+    scores, ranked = node.top_k(node("Gather", best, dealt.reshape(groups, group_size)), share + 1)
+    in_deal = node("Add", node.slice(ranked, 0, share, 1), np.arange(groups)[:, None] * group_size)
+    chosen = node("Gather", dealt, node("Reshape", in_deal, _ints(-1)))
+    return chosen, node("Reshape", node.slice(scores, share, share + 1, 1), _ints(-1))
 
 
 class _Nodes:
@@ -137,7 +144,7 @@ class _Nodes:
         return self("Slice", x, _ints(start), _ints(stop), _ints(axis))
 
     def top_k(self, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        values = self("TopK", x, _ints(count), axis=0)
+        values = self("TopK", x, _ints(count), axis=1)
         values.inputs[0].outputs.append(positions := type(values)(f"{values.name}/positions", np.int64))
         return values, positions
 
@@ -176,29 +183,20 @@ def _run_on_patches(node: _Nodes, branch: _Branch, chosen: Tensor) -> Tensor:
     return branch.nodes[-1].outputs[0]
 
 
-def _distances(node: _Nodes, branch: _Branch, raw: Tensor) -> Tensor:
-    """From (1, 4 * bins, cells) to (1, 4, cells): the mean of each side's distribution, as DFL has it."""
-    if (bins := len(branch.nodes[-1].inputs[1].values) // 4) == 1:
-        return raw
-    shares = node("Softmax", node("Reshape", raw, _ints(1, 4, bins, -1)), axis=2)
-    return node("ReduceSum", node("Mul", shares, np.arange(bins, dtype=np.float32)[:, None]), _ints(2), keepdims=0)
-
-
 def _branches(graph: Graph, contract: Contract) -> list[_Branch]:
     """By level. A branch is what feeds one last layer of the distances, and nothing else."""
     for_logits, for_distances = (graphs.reach(output.inputs, graphs.producers) for output in graph.outputs)
-    last = [layer for layer in graphs.last_layers(graph) if id(layer) in for_distances and id(layer) not in for_logits]
     branches = []
     for stride in contract.head.strides:
-        size_hw = [-(-side // stride) for side in contract.input.size_hw]
-        ends = [layer for layer in last if list(layer.outputs[0].shape[2:]) == size_hw]
+        last = layers_at_stride(graph, contract, stride)
+        ends = [layer for layer in last if id(layer) in for_distances and id(layer) not in for_logits]
         own = graphs.reach(ends, graphs.producers) | {id(end): end for end in ends}
         nodes = [node for node in graph.nodes if id(node) in own and id(node) not in for_logits]
         made = {tensor.name for node in nodes for tensor in node.outputs}
         taken = [tensor for node in nodes for tensor in node.inputs if tensor.name]
         entries = {tensor.name: tensor for tensor in taken if not is_constant(tensor) and tensor.name not in made}
         is_chain = len(ends) == len(entries) == 1 and all(map(_works_on_patches, nodes))
-        if is_chain and len(ends[0].inputs[1].values) % 4 == 0:
+        if is_chain:
             branches.append(_Branch(entries.popitem()[1], nodes))
     if not branches or len(branches) != len(contract.head.strides):
         raise ModelError("The head has no plain box branch of its own at each level. Use --head dense.")

@@ -1,48 +1,49 @@
 """Choosing what to build for on this machine."""
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from pathlib import Path
 
+from aeroedge.compiler.targets.base import Target
+from aeroedge.compiler.targets.cuda import CudaTarget
+from aeroedge.compiler.targets.openvino import OpenVinoTarget
+from aeroedge.compiler.targets.tensorrt import TensorRtTarget
 from aeroedge.core.errors import InputError
-from aeroedge.core.manifest import Backend, Gpu, Precision
+from aeroedge.core.prepared import Request
+from aeroedge.core.progress import Progress
 from aeroedge.runtime import machine
 from aeroedge.runtime.backends import openvino
-from aeroedge.runtime.backends.select import CPU_BACKENDS, check_backend, open_device
-from aeroedge.runtime.backends.tensorrt_library import Library, find_library
+from aeroedge.runtime.backends.select import CPU_BACKENDS
+from aeroedge.runtime.backends.tensorrt_library import has_library
 
 
-@dataclass(frozen=True)
-class Target:
-    backend: Backend
-    precision: Precision
-    cpu_fallback: bool
-    gpu: Gpu | None
-    library: Library | None
-    alternatives: tuple[tuple[Backend, Precision], ...]  # what `auto` may find to be faster
+class PreparingTarget(Target):
+    """For a build that prepares for TensorRT on another machine. Its own engine only lets the folder run here."""
+
+    compares_engines = False
+
+    def __init__(self) -> None:
+        super().__init__("onnxruntime", cpu_fallback=True)
 
 
-def choose_target(backend: Backend | Literal["auto"], precision: Precision | Literal["auto"]) -> Target:
-    if precision not in ("auto", *get_args(Precision)):
-        raise InputError(f"Unknown precision {precision!r}. Use auto, {', '.join(get_args(Precision))}.")
-    has_gpu = backend not in CPU_BACKENDS and machine.has_nvidia_gpu()
-    cpu_fallback = backend == "auto" and not has_gpu
-    if backend == "auto":
-        backend = "tensorrt" if has_gpu else "onnxruntime"
-    check_backend(backend)
-    on_cpu = backend in CPU_BACKENDS
-    library = find_library(has_gpu) if backend == "tensorrt" else None
-    builds_blind = library is not None and not has_gpu  # TensorRT-RTX alone
-    gpu = None if on_cpu or builds_blind else open_device(backend).gpu
-    if precision == "bf16" and not (backend == "openvino" and openvino.has_bf16()):
+def choose_targets(request: Request, has_recipe: bool, timing_cache: Path | None, progress: Progress) -> list[Target]:
+    """The usual one first, then any that `auto` may find to be faster."""
+    backend = request.backend
+    if request.precision == "bf16" and not (backend == "openvino" and openvino.has_bf16()):
         raise InputError("bf16 needs --backend openvino, and a CPU that has it. Use --precision auto.")
-    if precision != "auto":
-        return Target(backend, precision, cpu_fallback, gpu, library, ())
-    with_openvino = backend == "openvino" or (cpu_fallback and openvino.is_installed())
-    worth_trying: dict[tuple[Backend, Precision], bool] = {
-        ("tensorrt", "int8"): backend == "tensorrt",  # ONNX Runtime and torch only simulate INT8
-        ("openvino", "fp32"): with_openvino and cpu_fallback,
-        ("openvino", "bf16"): with_openvino and openvino.has_bf16(),
-        ("openvino", "int8"): with_openvino,
-    }
-    alternatives = [kind for kind, is_worth in worth_trying.items() if is_worth]
-    return Target(backend, "fp32" if on_cpu else "fp16", cpu_fallback, gpu, library, tuple(alternatives))
+    if backend == "openvino":
+        return [OpenVinoTarget()]
+    if backend != "auto" and backend != "tensorrt":
+        return [Target(backend) if backend in CPU_BACKENDS else CudaTarget(backend)]
+
+    has_gpu = machine.has_nvidia_gpu()
+    if backend == "auto" and not has_gpu:
+        tries_openvino = request.precision == "auto" and openvino.is_installed()
+        return [
+            Target("onnxruntime", cpu_fallback=True),
+            *([OpenVinoTarget(cpu_fallback=True)] if tries_openvino else []),
+        ]
+    has_tensorrt = has_library(has_gpu)
+    # A recipe is for a board that may be elsewhere. Without one, a GPU or a TensorRT is taken as a wish to build.
+    only_prepares = not (has_gpu and has_tensorrt) if has_recipe else not (has_gpu or has_tensorrt)
+    if backend == "tensorrt" and only_prepares:
+        return [PreparingTarget()]
+    return [TensorRtTarget(has_gpu, request.workspace_mb, timing_cache, progress)]

@@ -1,147 +1,49 @@
-"""Building a TensorRT plan."""
+"""Building for TensorRT and TensorRT-RTX."""
 
-import os
-import threading
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import onnx
-
-from aeroedge.compiler.precision import PrecisionPlan
-from aeroedge.core.errors import InputError, ModelError
-from aeroedge.core.files import whole_file
-from aeroedge.core.manifest import Gpu, Plan
+from aeroedge.compiler.targets.base import Compiled, Typing
+from aeroedge.compiler.targets.cuda import CudaTarget
+from aeroedge.compiler.targets.layer_report import report_layers
+from aeroedge.compiler.targets.plan_builder import PlanBuilder, default_timing_cache
+from aeroedge.core.errors import DeviceError, EngineError, first_line
+from aeroedge.core.files import to_json
+from aeroedge.core.manifest import KERNEL_CACHE, LAYERS, PLAN, EngineFolder, Plan
+from aeroedge.core.notices import warn
+from aeroedge.core.prepared import PreparedGraph
 from aeroedge.core.progress import Progress
-from aeroedge.runtime.backends.tensorrt_library import Library
+from aeroedge.runtime.backends.tensorrt import TensorRtNetwork
+from aeroedge.runtime.backends.tensorrt_library import find_library
 
 
-def default_timing_cache(library: Library, gpu: Gpu | None) -> Path:
-    """One file for each TensorRT and GPU, shared by all models. Path.home() would fail for a user who has none."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "aeroedge")  # noqa: PTH111
-    return folder / f"timing-{library.version}-{''.join(filter(str.isalnum, gpu.name if gpu else ''))}.cache"
+class TensorRtTarget(CudaTarget):
+    faster_precisions = ("int8",)
 
+    def __init__(self, has_gpu: bool, workspace_mb: int, timing_cache: Path | None, progress: Progress) -> None:
+        library = find_library(has_gpu)
+        library.start_afresh()
+        super().__init__("tensorrt", has_gpu or not library.is_rtx)  # TensorRT-RTX alone builds without a GPU
+        self.typings = ("strong", "weak") if library.has_weak_typing else ("strong",)
+        timing_cache = timing_cache or default_timing_cache(library, self.gpu)
+        self._builder = PlanBuilder(library, workspace_mb, timing_cache, progress)
 
-@dataclass(frozen=True)
-class PlanBuilder:
-    library: Library
-    workspace_mb: int
-    timing_cache: Path
-    progress: Progress
+    def compile(self, path: Path, graph: PreparedGraph, typing: Typing) -> Compiled:
+        library = self._builder.library
+        plan = Plan(library.name, library.version, typing, self._builder.workspace_mb)
+        return Compiled({PLAN: self._builder.build(path.read_bytes(), graph, typing)}, plan)
 
-    def build(self, plan: PrecisionPlan) -> tuple[bytes, onnx.ModelProto, Plan]:
-        """The serialized engine, the graph that it was built from, and how."""
-        library, model = self.library, plan.typed_model()
+    def finishing_files(self, folder: EngineFolder) -> dict[str, bytes]:
+        if not self.can_run:
+            return {}
+        from aeroedge.runtime.cuda.bare import bare_network
+
         try:
-            return self._attempt(model, None), model, Plan(library.name, library.version, "strong", self.workspace_mb)
-        except ModelError:
-            if not library.has_weak_typing:
-                raise
-        # On 10.x the older way is better trodden: an FP32 graph, with flags that allow lower precisions.
-        return (
-            self._attempt(plan.model, plan),
-            plan.model,
-            Plan(library.name, library.version, "weak", self.workspace_mb),
-        )
-
-    def _attempt(self, model: onnx.ModelProto, weakly: PrecisionPlan | None) -> bytes:
-        """Python handles Ctrl-C only between its own instructions, so TensorRT works on another thread."""
-        cancelled = threading.Event()
-        with ThreadPoolExecutor(1) as pool:
-            try:
-                build = pool.submit(self._compile, model, weakly, cancelled)
-                while not wait([build], timeout=0.1).done:  # a signal that lands on another thread ends no wait
-                    pass
-                return build.result()
-            finally:
-                cancelled.set()
-
-    def _compile(self, model: onnx.ModelProto, weakly: PrecisionPlan | None, cancelled: threading.Event) -> bytes:
-        library, trt = self.library, self.library.trt
-        builder = trt.Builder(library.logger)
-        network = builder.create_network(0 if weakly else library.strongly_typed)
-        parser = trt.OnnxParser(network, library.logger)
-        if not parser.parse(model.SerializeToString()):
-            reason = parser.get_error(0) if parser.num_errors else "it gave no reason"
-            library.take_errors()
-            raise ModelError(
-                f"{library.title} cannot read the model: {reason}\n"
-                "Replace that layer with operators that TensorRT supports, or use --backend onnxruntime."
-            )
-        config = builder.create_builder_config()
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, self.workspace_mb << 20)
-        # Both are named so that they outlive the build: TensorRT only borrows them.
-        monitor = config.progress_monitor = _monitor(trt, self.progress, cancelled)
-        cache = self._load_timings(config) if library.has_timing_cache else None
-        if weakly:
-            _allow_lower_precision(trt, network, config, weakly)
-        serialized = builder.build_serialized_network(network, config)
-        if serialized is None:
-            raise ModelError(
-                f"{library.title} failed to build the engine: {library.take_errors()}\n"
-                "Try a larger --workspace-mb, or a higher --precision."
-            )
-        monitor.finish()
-        if cache is not None:
-            with suppress(InputError, OSError), whole_file(self.timing_cache) as draft:  # it only saves time
-                draft.write_bytes(bytes(config.get_timing_cache().serialize()))
-        return bytes(serialized)
-
-    def _load_timings(self, config: Any) -> Any:
-        """Saved timings, or an empty cache where they are missing, damaged or from another GPU."""
-        attempts = [b""]
-        with suppress(OSError):
-            attempts.insert(0, self.timing_cache.read_bytes())
-        for saved in attempts:
-            cache = config.create_timing_cache(saved)
-            if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
-                return cache
-            self.library.take_errors()
-        return None
-
-
-def _allow_lower_precision(trt: Any, network: Any, config: Any, plan: PrecisionPlan) -> None:
-    if plan.precision == "fp32":
-        return
-    config.set_flag(trt.BuilderFlag.FP16)
-    if plan.precision == "int8":
-        config.set_flag(trt.BuilderFlag.INT8)
-    config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
-    for layer in map(network.get_layer, range(network.num_layers)):
-        if layer.name in plan.keep_fp32 and layer.get_output(0).dtype == trt.DataType.FLOAT:
-            layer.precision = trt.DataType.FLOAT
-            for index in range(layer.num_outputs):
-                if layer.get_output(index).dtype == trt.DataType.FLOAT:
-                    layer.set_output_type(index, trt.DataType.FLOAT)
-
-
-def _monitor(trt: Any, progress: Progress, cancelled: threading.Event) -> Any:
-    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
-        """Phases nest. Each one's steps divide a single step of its parent, which gives one fraction for the bar."""
-
-        def __init__(self) -> None:
-            trt.IProgressMonitor.__init__(self)
-            self._open: dict[str, tuple[int, int]] = {}  # by phase, outermost first: steps done and steps in all
-            progress("Building the engine", 0, 1000)
-
-        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
-            self._open[phase_name] = 0, max(num_steps, 1)
-
-        def step_complete(self, phase_name: str, step: int) -> bool:
-            if phase_name in self._open:
-                self._open[phase_name] = step + 1, self._open[phase_name][1]
-            fraction = 0.0
-            for done, total in reversed(list(self._open.values())):
-                fraction = min((done + fraction) / total, 1.0)
-            progress("Building the engine", int(999 * fraction), 1000)
-            return not cancelled.is_set()
-
-        def phase_finish(self, phase_name: str) -> None:
-            self._open.pop(phase_name, None)
-
-        def finish(self) -> None:
-            progress("Building the engine", 1000, 1000)
-
-    return Monitor()
+            with bare_network(folder) as bare:
+                assert isinstance(bare.network, TensorRtNetwork)
+                files = {LAYERS: to_json(report_layers(self._builder.library, bare.network, bare.run_uncaptured))}
+                if kernels := bare.network.compiled_kernels():
+                    files[KERNEL_CACHE] = kernels
+                return files
+        except (DeviceError, EngineError, ValueError) as error:  # a good engine is not lost for want of its report
+            warn(f"{LAYERS} was not written: {first_line(error)}")
+            return {}

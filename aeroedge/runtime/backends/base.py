@@ -10,7 +10,7 @@ from aeroedge.core.detections import Detections
 from aeroedge.core.frame import Frame, PixelFormat
 
 HostNetwork = Callable[[np.ndarray], Sequence[np.ndarray]]
-"""images -> (logits, distances), as new arrays."""
+"""images -> (logits, distances), as new arrays. It takes float32, whichever type its graph has."""
 
 
 class DeviceNetwork(Protocol):

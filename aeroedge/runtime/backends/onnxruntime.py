@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS
+from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS, Contract
 from aeroedge.core.errors import DeviceError, ModelError, first_line
 from aeroedge.runtime.backends.base import HostNetwork
 
@@ -33,19 +33,20 @@ def open_session(model: bytes, provider: Any = "CPUExecutionProvider") -> Any:
 
 def cpu_network(model: bytes) -> HostNetwork:
     session = open_session(model)
-    return lambda images: session.run([LOGITS, DISTANCES], {IMAGES: images})
+    dtype = np.float16 if session.get_inputs()[0].type == "tensor(float16)" else np.float32
+    return lambda images: session.run([LOGITS, DISTANCES], {IMAGES: images.astype(dtype, copy=False)})
 
 
 class OrtCudaNetwork:
     capturable = False  # it allocates and synchronises as it sees fit
 
-    def __init__(self, model: bytes, shapes: dict[str, tuple[int, ...]], ordinal: int) -> None:
+    def __init__(self, model: bytes, contract: Contract, ordinal: int) -> None:
         if _CUDA not in ort.get_available_providers():
             raise DeviceError(
                 "The installed ONNX Runtime has no CUDA provider. Replace it: "
                 "pip uninstall onnxruntime && pip install onnxruntime-gpu"
             )
-        self._model, self._shapes, self._ordinal = model, shapes, ordinal
+        self._model, self._contract, self._ordinal = model, contract, ordinal
         self._bound: dict[int, tuple[Any, Any]] = {}
 
     def bind(self, addresses: dict[str, int], stream: int) -> Callable[[], None]:
@@ -56,9 +57,9 @@ class OrtCudaNetwork:
                 "onnxruntime-gpu wheel was built for, or use the tensorrt backend."
             )
         binding = session.io_binding()
-        for name, shape in self._shapes.items():
+        for name, shape in self._contract.shapes.items():
             bind = binding.bind_input if name == IMAGES else binding.bind_output
-            bind(name, "cuda", self._ordinal, np.float32, list(shape), addresses[name])
+            bind(name, "cuda", self._ordinal, self._contract.dtypes[name].type, list(shape), addresses[name])
         self._bound[stream] = session, binding
         options = ort.RunOptions()
         options.add_run_config_entry("disable_synchronize_execution_providers", "1")

@@ -2,16 +2,20 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, get_args
 
 from aeroedge.core.errors import DeviceError, EngineError, InputError, require
-from aeroedge.core.manifest import BLOB, MODEL, Backend, EngineFolder
+from aeroedge.core.manifest import MODEL, EngineFolder, StoredNetwork
+from aeroedge.core.notices import warn
+from aeroedge.core.prepared import Backend
 from aeroedge.runtime import machine
 from aeroedge.runtime.backends import openvino
 from aeroedge.runtime.backends.base import DeviceNetwork, HostNetwork, Pipeline
 from aeroedge.runtime.cpu import CpuPipeline, CpuPool
 from aeroedge.runtime.decode import DecodeOptions
 from aeroedge.runtime.graph_files import stored_graph
+from aeroedge.runtime.overflow import DenseFallback
 
 if TYPE_CHECKING:
     from aeroedge.runtime.cuda.driver import Device
@@ -35,16 +39,36 @@ def open_pipeline(
         )
     backend = backend or manifest.backend
     check_backend(backend)
+    contract, dense = manifest.contract, folder.dense_network
     if backend == "openvino" and tile:
-        _check_for_openvino(folder)
-        networks = openvino.side_by_side(stored_graph(folder, MODEL), manifest.precision == "bf16")
-        return CpuPool(networks, manifest.contract, options)
+        return _side_by_side(folder, options)
     if backend in CPU_BACKENDS:
-        return CpuPipeline(folder_network(backend, folder), manifest.contract, options)
+        on_host = DenseFallback(host_loader(backend, folder, dense), dense.contract) if dense else None
+        return CpuPipeline(host_loader(backend, folder, folder.network)(), contract, options, on_host)
     device = open_device(backend)
     from aeroedge.runtime.cuda.pipeline import CudaPipeline
 
-    return CudaPipeline(device, device_network(backend, folder, device), manifest.contract, options)
+    load_network = device_loader(backend, folder, folder.network, device)
+    if dense and backend == "tensorrt" and not dense.plan:
+        warn(
+            f"{folder.path} has a sparse head and no dense plan, so crowded frames are cut short. {folder.rebuild_hint}"
+        )
+        dense = None
+    on_device = DenseFallback(device_loader(backend, folder, dense, device), dense.contract) if dense else None
+    return CudaPipeline(device, load_network, contract, options, on_device)
+
+
+def _side_by_side(folder: EngineFolder, options: DecodeOptions) -> CpuPool:
+    _check_for_openvino(folder)
+    manifest, dense = folder.manifest, folder.dense_network
+    bf16 = manifest.precision == "bf16"
+    networks = openvino.side_by_side(stored_graph(folder, MODEL), bf16)
+    fallback = None
+    if dense:  # each pipeline that loads it takes a network of its own
+        dense_networks = openvino.side_by_side(stored_graph(folder, dense.graph), bf16)
+        fallback = DenseFallback[HostNetwork](dense_networks.pop, dense.contract)
+        networks = networks[: len(dense_networks)]
+    return CpuPool([CpuPipeline(network, manifest.contract, options, fallback) for network in networks])
 
 
 def open_device(backend: Backend) -> "Device":
@@ -60,13 +84,14 @@ def open_device(backend: Backend) -> "Device":
     return Device(share_current_context=backend == "tensorrt")
 
 
-def folder_network(backend: str, folder: EngineFolder) -> HostNetwork:
+def host_loader(backend: str, folder: EngineFolder, stored: StoredNetwork) -> Callable[[], HostNetwork]:
+    """The file is read now, since a rebuild may have replaced the folder by the time that the network is loaded."""
     manifest, bf16 = folder.manifest, folder.manifest.precision == "bf16"
     if backend == "openvino":
         _check_for_openvino(folder)
-        if manifest.blob_for == openvino.blob_target():
-            return openvino.blob_network(folder.file(BLOB).read_bytes(), bf16)
-    return host_network(backend, stored_graph(folder, MODEL), bf16)
+        if stored.blob and manifest.blob_for == openvino.blob_target():
+            return partial(openvino.blob_network, folder.file(stored.blob).read_bytes(), bf16)
+    return partial(host_network, backend, stored_graph(folder, stored.graph), bf16)
 
 
 def _check_for_openvino(folder: EngineFolder) -> None:
@@ -90,18 +115,20 @@ def host_network(backend: str, model: bytes, bf16: bool = False) -> HostNetwork:
     return torch_network(model)
 
 
-def device_network(backend: str, folder: EngineFolder, device: "Device") -> Callable[[], DeviceNetwork]:
+def device_loader(
+    backend: str, folder: EngineFolder, stored: StoredNetwork, device: "Device"
+) -> Callable[[], DeviceNetwork]:
     """Loading is put off until the pipeline has made its context current."""
     if backend == "tensorrt":
         from aeroedge.runtime.backends.tensorrt import TensorRtNetwork
 
-        return lambda: TensorRtNetwork(folder, device.gpu)
-    model, shapes = stored_graph(folder, MODEL), folder.manifest.contract.shapes
+        return partial(TensorRtNetwork, folder, stored, device.gpu)
+    model = stored_graph(folder, stored.graph)
     if backend == "onnxruntime-cuda":
         from aeroedge.runtime.backends.onnxruntime import OrtCudaNetwork
 
-        return lambda: OrtCudaNetwork(model, shapes, device.ordinal)
+        return partial(OrtCudaNetwork, model, stored.contract, device.ordinal)
     require("torch", "torch")
     from aeroedge.runtime.backends.torch import TorchCudaNetwork
 
-    return lambda: TorchCudaNetwork(model, shapes, device.ordinal)
+    return partial(TorchCudaNetwork, model, stored.contract, device.ordinal)

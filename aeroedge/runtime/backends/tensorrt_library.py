@@ -6,6 +6,7 @@ from collections import deque
 from functools import cache
 from typing import Any, Literal
 
+from aeroedge.core import notices
 from aeroedge.core.errors import DeviceError, first_line
 from aeroedge.runtime import machine
 
@@ -26,13 +27,25 @@ class Library:
         self.has_timing_cache = not self.is_rtx  # there the calls do nothing but warn
         self.strongly_typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)  # the bit moved in 11
         errors = self._errors = deque[str](maxlen=4)
+        shown = self._shown = set[str]()
 
         class Logger(trt.ILogger):  # type: ignore[misc]
             def log(self, severity: Any, msg: str) -> None:
+                line = f"{TITLES[name]} {severity.name.lower()}: {msg.strip()}"
                 if int(severity) <= int(trt.ILogger.Severity.ERROR):
                     errors.append(msg.strip())
+                if int(severity) == int(trt.ILogger.Severity.WARNING) and line not in shown:
+                    shown.add(line)  # it may say the same for each layer, or for each frame
+                    notices.warn(line)
+                else:
+                    notices.detail(line)
 
         self.logger = Logger()  # TensorRT keeps the first logger it is given for the life of the process
+
+    def start_afresh(self) -> None:
+        """Forget what it has logged, so that a new build shows its own warnings and quotes its own errors."""
+        self._shown.clear()
+        self._errors.clear()
 
     def take_errors(self) -> str:
         """What TensorRT has logged since the last call: its failures are only a None or a False."""
@@ -49,15 +62,15 @@ def find_library(has_gpu: bool) -> Library:
         return load_library("tensorrt")
     if _is_installed("tensorrt_rtx"):
         return load_library("tensorrt_rtx")
-    if has_gpu:
-        raise DeviceError(
-            "This machine has an NVIDIA GPU but no TensorRT. Install it (pip install tensorrt, or pip install '.[rtx]' "
-            "in the aeroedge checkout), or choose another backend, such as --backend onnxruntime for the CPU."
-        )
     raise DeviceError(
-        "No NVIDIA GPU was found, and only TensorRT-RTX builds without one. Install it from the aeroedge checkout "
-        "(pip install '.[rtx]'), or leave out --backend to build for ONNX Runtime."
+        "This machine has an NVIDIA GPU but no TensorRT. Install it (pip install tensorrt, or pip install '.[rtx]' "
+        "in the aeroedge checkout), or choose another backend, such as --backend onnxruntime for the CPU."
     )
+
+
+def has_library(has_gpu: bool) -> bool:
+    """Whether `find_library` has one to try."""
+    return machine.is_jetson() or (has_gpu and _is_installed("tensorrt")) or _is_installed("tensorrt_rtx")
 
 
 def _is_installed(name: str) -> bool:

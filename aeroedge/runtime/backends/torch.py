@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import torch
 
-from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS
+from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS, Contract
 from aeroedge.core.errors import DeviceError, ModelError
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.backends.torch_operators import OPERATORS, PLAIN_INPUTS
@@ -24,6 +24,8 @@ class TorchGraph:
         graph = onnx.load_from_string(model).graph
         if unknown := sorted({node.op_type for node in graph.node} - OPERATORS.keys()):
             raise ModelError(f"The torch backend has no {', '.join(unknown)}. Use the onnxruntime or tensorrt backend.")
+        takes_half = graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
+        self._input_dtype = torch.float16 if takes_half else torch.float32
         arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
         last_use = {name: position for position, node in enumerate(graph.node) for name in node.input}
         self._steps = []
@@ -41,7 +43,7 @@ class TorchGraph:
 
     @torch.inference_mode()
     def __call__(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.run({IMAGES: images})
+        return self.run({IMAGES: images.to(self._input_dtype)})
 
     def run(self, given: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         """`given` holds the images, and any tensors that stand in for the graph's weights."""
@@ -66,10 +68,10 @@ def cpu_network(model: bytes) -> HostNetwork:
 class TorchCudaNetwork:
     capturable = True
 
-    def __init__(self, model: bytes, shapes: dict[str, tuple[int, ...]], ordinal: int) -> None:
+    def __init__(self, model: bytes, contract: Contract, ordinal: int) -> None:
         if not torch.cuda.is_available():
             raise DeviceError(f"PyTorch {torch.__version__} cannot use the GPU. Install a CUDA build of PyTorch.")
-        self._device, self._shapes = f"cuda:{ordinal}", shapes
+        self._device, self._contract = f"cuda:{ordinal}", contract
         self._graph: Any = TorchGraph(model, self._device)
         torch.cuda.synchronize(self._device)  # the weights were uploaded on torch's stream, not ours
         self._pools: dict[int, Any] = {}
@@ -89,7 +91,8 @@ class TorchCudaNetwork:
         return enqueue
 
     def _view(self, name: str, address: int) -> torch.Tensor:
-        interface = {"shape": self._shapes[name], "typestr": "<f4", "data": (address, False), "version": 2}
+        shape, dtype = self._contract.shapes[name], self._contract.dtypes[name]
+        interface = {"shape": shape, "typestr": dtype.str, "data": (address, False), "version": 2}
         return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self._device)
 
     def close(self) -> None:

@@ -7,46 +7,54 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS, Contract
-from aeroedge.core.manifest import EngineFolder
+from aeroedge.core.manifest import EngineFolder, StoredNetwork
 from aeroedge.runtime.backends.base import DeviceNetwork
-from aeroedge.runtime.backends.select import device_network, open_device
-from aeroedge.runtime.cuda.driver import call, current, new_stream
+from aeroedge.runtime.backends.select import device_loader, open_device
+from aeroedge.runtime.cuda.driver import call, current, new_stream, new_waiter
 from aeroedge.runtime.cuda.memory import tensor_memory
 from aeroedge.runtime.cuda.replay import Replay
 
 
 class BareNetwork:
     def __init__(self, owner: ExitStack, network: DeviceNetwork, contract: Contract) -> None:
-        self._shapes = contract.shapes
+        self.network, self._contract = network, contract
         self._stream = new_stream(owner)
+        self._wait = new_waiter(owner, self._stream)
         self._tensors = tensor_memory(owner, contract)
-        self._upload(np.zeros(contract.shapes[IMAGES], np.float32))
-        self._replay = Replay(owner, self._stream, [network.bind(self._tensors, self._stream)], network.capturable)
+        self._upload(np.zeros(contract.shapes[IMAGES]))
+        self._enqueue = network.bind(self._tensors, self._stream)
+        self._replay = Replay(owner, self._stream, [self._enqueue], network.capturable)
 
     def run(self) -> None:
         """Run once on the last input, and wait."""
         self._replay.launch()
-        call(cu.cuStreamSynchronize, self._stream)
+        self._wait()
+
+    def run_uncaptured(self) -> None:
+        self._enqueue()
+        self._wait()
 
     def __call__(self, images: np.ndarray) -> list[np.ndarray]:
-        self._upload(np.ascontiguousarray(images, np.float32))
+        self._upload(images)
         self._replay.launch()
-        outputs = {name: np.empty(self._shapes[name], np.float32) for name in (LOGITS, DISTANCES)}
+        shapes, dtypes = self._contract.shapes, self._contract.dtypes
+        outputs = {name: np.empty(shapes[name], dtypes[name]) for name in (LOGITS, DISTANCES)}
         for name, output in outputs.items():
             call(cu.cuMemcpyDtoHAsync, output.ctypes.data, self._tensors[name], output.nbytes, self._stream)
-        call(cu.cuStreamSynchronize, self._stream)
+        self._wait()
         return list(outputs.values())
 
     def _upload(self, images: np.ndarray) -> None:
+        images = np.ascontiguousarray(images, self._contract.dtypes[IMAGES])
         call(cu.cuMemcpyHtoDAsync, self._tensors[IMAGES], images.ctypes.data, images.nbytes, self._stream)
-        call(cu.cuStreamSynchronize, self._stream)
+        self._wait()
 
 
 @contextmanager
-def bare_network(folder: EngineFolder) -> Iterator[BareNetwork]:
-    """The folder's network on its own GPU backend. Its context stays current on this thread throughout."""
-    backend = folder.manifest.backend
+def bare_network(folder: EngineFolder, stored: StoredNetwork | None = None) -> Iterator[BareNetwork]:
+    """One of the folder's networks, on its own GPU backend. Its context stays current on this thread throughout."""
+    backend, stored = folder.manifest.backend, stored or folder.network
     device = open_device(backend)
-    load = device_network(backend, folder, device)
+    load = device_loader(backend, folder, stored, device)
     with current(device.context), ExitStack() as owner, closing(load()) as network:
-        yield BareNetwork(owner, network, folder.manifest.contract)
+        yield BareNetwork(owner, network, stored.contract)

@@ -1,6 +1,6 @@
 """The CUDA driver: checked calls, and the context that they run in."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
@@ -46,6 +46,22 @@ def new_stream(owner: ExitStack) -> int:
     return stream
 
 
+def new_waiter(owner: ExitStack, stream: int) -> Callable[[], None]:
+    """A call that sleeps until the stream's work is done. For one thread at a time.
+
+    cuStreamSynchronize would spin a core, unless we changed the flags of a context that we may share.
+    """
+    flags = cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC | cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
+    event = call(cu.cuEventCreate, flags)
+    owner.callback(call, cu.cuEventDestroy, event)
+
+    def wait() -> None:
+        call(cu.cuEventRecord, event, stream)
+        call(cu.cuEventSynchronize, event)
+
+    return wait
+
+
 @cache
 def _primary_context(ordinal: int) -> int:
     """Retained once and kept, since lent frames may outlive every detector."""
@@ -70,12 +86,12 @@ class Device:
                 "Install the driver; in Docker, pass --runtime nvidia."
             ) from error
         handle = call(cu.cuDeviceGet, self.ordinal)
-        major, minor, integrated = (
+        major, minor, integrated, multiprocessors = (
             call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
-            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "INTEGRATED")
+            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "INTEGRATED", "MULTIPROCESSOR_COUNT")
         )
         name = call(cu.cuDeviceGetName, 256, handle).split(b"\0")[0].decode()
-        self.gpu = Gpu(name, f"{major}.{minor}", bool(integrated))
+        self.gpu = Gpu(name, f"{major}.{minor}", bool(integrated), multiprocessors)
         self.cuda_major: int = call(cu.cuDriverGetVersion) // 1000
         shared = int(call(cu.cuCtxGetCurrent)) if share_current_context else 0
         on_this_gpu = shared and int(call(cu.cuCtxGetDevice)) == int(handle)

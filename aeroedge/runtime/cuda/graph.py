@@ -6,7 +6,6 @@ from ctypes import c_float, c_int
 from ctypes import c_void_p as pointer
 from functools import partial
 from itertools import chain, repeat
-from math import prod
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -14,7 +13,7 @@ from cuda.bindings import driver as cu
 from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS, Contract
 from aeroedge.core.detections import Detections
 from aeroedge.runtime.backends.base import DeviceNetwork
-from aeroedge.runtime.cuda.driver import call
+from aeroedge.runtime.cuda.driver import call, new_waiter
 from aeroedge.runtime.cuda.job import JOB_BYTES, pack_blank_job
 from aeroedge.runtime.cuda.memory import PinnedMemory, device_memory, tensor_memory
 from aeroedge.runtime.cuda.program import Program
@@ -42,19 +41,21 @@ class FrameGraph:
     ) -> None:
         size_bytes = _RESULTS_AT + options.max_detections * _BOX.itemsize
         mailboxes = [PinnedMemory(context, size_bytes) for _ in range(contract.batch)]
-        self._stream, self._mailboxes = stream, list(map(np.asarray, mailboxes))
+        self._mailboxes = list(map(np.asarray, mailboxes))
         self._blank_job = pack_blank_job(contract.input)
         self.post([])
         tensors = tensor_memory(owner, contract)
         before, after = [], []
         for place, mailbox in enumerate(mailboxes):
-            own = {name: at + 4 * place * prod(contract.shapes[name][1:]) for name, at in tensors.items()}
+            own = {name: at + place * contract.size_bytes(name) // contract.batch for name, at in tensors.items()}
             steps = _steps(owner, mailbox, stream, program, own, contract, options)
             before += steps[0]
             after += steps[1]
         self.stages = {"preprocess": before, "network": [network.bind(tensors, stream)], "decode": after}
         self._replay = Replay(owner, stream, list(chain(*self.stages.values())), network.capturable)
-        self.is_captured = self._replay.is_captured
+        self.is_captured, self.why_not_captured = self._replay.is_captured, self._replay.why_not_captured
+        self._wait = new_waiter(owner, stream)
+        self.overflowed = False  # whether the last frame that was waited for overflowed a sparse head
 
     def launch(self, jobs: list[bytes]) -> None:
         self.post(jobs)
@@ -68,10 +69,11 @@ class FrameGraph:
 
     def wait(self) -> list[Detections] | None:
         """The last launch's results; None if the network's outputs were not finite."""
-        call(cu.cuStreamSynchronize, self._stream)
+        self._wait()
         results = []
         for mailbox in self._mailboxes[: self._frame_count]:
-            count, truncated, not_finite = np.frombuffer(mailbox, np.int32, 3, _SUMMARY_AT).tolist()
+            count, truncated, not_finite, overflowed = np.frombuffer(mailbox, np.int32, 4, _SUMMARY_AT).tolist()
+            self.overflowed = bool(overflowed)
             if not_finite:
                 return None
             boxes = np.frombuffer(mailbox, _BOX, count, _RESULTS_AT)
@@ -90,7 +92,10 @@ def _steps(
 ) -> tuple[list[Callable[[], None]], list[Callable[[], None]]]:
     """Allocate one frame's scratch, and return the calls that queue its work: before the network, and after it."""
     head, (height, width) = contract.head, contract.input.size_hw
-    images, logits, distances = (pointer(tensors[name]) for name in (IMAGES, LOGITS, DISTANCES))
+    # A tensor is two arguments: its address, and whether it is FP16.
+    images, logits, distances = (
+        (pointer(tensors[name]), c_int(name in contract.float16)) for name in (IMAGES, LOGITS, DISTANCES)
+    )
     most_keys = head.cell_count * (1 if head.needs_nms else len(head.class_names))
     most_sorted = min(options.max_candidates(head), most_keys)
     cells = contract.cells()
@@ -112,19 +117,20 @@ def _steps(
     nms = needs_nms, c_float(options.iou), c_int(options.max_detections)
     results = pointer(mailbox.device + _SUMMARY_AT), pointer(mailbox.device + _RESULTS_AT)
     choosing = c_float(float(options.min_logit)), needs_nms, c_int(bool(head.sparse))
+    box_format = c_int(head.bins), c_int(head.lists_cells)
     kernel = partial(program.launcher, stream=stream)
     return [
         # Every thread reads the job, and the GPU does not cache mapped memory: so it gets a copy of its own.
         partial(call, cu.cuMemcpyHtoDAsync, job.value, mailbox.host, JOB_BYTES, stream),
-        kernel("preprocess", height * width, _BLOCK, (job, c_int(height), c_int(width), images)),
+        kernel("preprocess", height * width, _BLOCK, (job, c_int(height), c_int(width), *images)),
     ], [
-        kernel("select_candidates", head.cell_count, _BLOCK, (job, logits, *sizes, *choosing, keys)),
+        kernel("select_candidates", head.cell_count, _BLOCK, (job, *logits, *sizes, *choosing, keys)),
         kernel("keep_best", _LONE_BLOCK, _LONE_BLOCK, (job, keys, limit, best_keys)),
         kernel(
             "sort_and_decode",
             most_sorted,
             _BLOCK,
-            (job, keys, best_keys, limit, logits, distances, grid, *sizes, boxes),
+            (job, keys, best_keys, limit, *logits, *distances, *box_format, grid, *sizes, boxes),
         ),
         kernel("finish", _LONE_BLOCK, _LONE_BLOCK, (job, boxes, limit, *nms, *results)),
     ]

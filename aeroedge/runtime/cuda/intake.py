@@ -15,7 +15,7 @@ from cuda.bindings import driver as cu
 
 from aeroedge.core.errors import InputError
 from aeroedge.runtime.cuda.arrays import View
-from aeroedge.runtime.cuda.driver import Device, call, current
+from aeroedge.runtime.cuda.driver import Device, call, current, new_waiter
 from aeroedge.runtime.cuda.memory import PinnedMemory, device_memory, pinned_behind
 
 _OWNERSHIP = (
@@ -70,8 +70,8 @@ class Intake:
             call(cu.cuEventRecord, self._event, producer)
             call(cu.cuStreamWaitEvent, self._stream, self._event, 0)
         else:
-            with current(context):
-                call(cu.cuStreamSynchronize, producer)
+            with current(context), ExitStack() as owner:
+                new_waiter(owner, producer)()
 
     def _stage(self, planes: tuple[np.ndarray, ...], resized_h: int) -> tuple[np.ndarray, ...]:
         shapes = tuple(plane.shape for plane in planes)

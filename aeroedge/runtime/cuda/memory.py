@@ -20,8 +20,8 @@ def device_memory(owner: ExitStack, size_bytes: int) -> int:
 
 
 def tensor_memory(owner: ExitStack, contract: Contract) -> dict[str, int]:
-    """An address for each of the network's float32 tensors."""
-    return {name: device_memory(owner, 4 * prod(shape)) for name, shape in contract.shapes.items()}
+    """An address for each of the network's tensors."""
+    return {name: device_memory(owner, contract.size_bytes(name)) for name in contract.shapes}
 
 
 class PinnedMemory:

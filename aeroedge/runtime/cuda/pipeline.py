@@ -4,7 +4,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -15,6 +15,7 @@ from aeroedge.core.contract import Contract, InputSpec
 from aeroedge.core.detections import Detections
 from aeroedge.core.frame import Frame, PixelFormat, plane_shapes
 from aeroedge.core.letterbox import fit
+from aeroedge.core.notices import warn
 from aeroedge.runtime.backends.base import DeviceNetwork
 from aeroedge.runtime.cuda.arrays import View, borrow
 from aeroedge.runtime.cuda.driver import Device, current, new_stream, release
@@ -25,6 +26,7 @@ from aeroedge.runtime.cuda.memory import PinnedMemory
 from aeroedge.runtime.cuda.program import Program
 from aeroedge.runtime.cuda.residence import Residence, closed_error
 from aeroedge.runtime.decode import DecodeOptions, not_finite_error
+from aeroedge.runtime.overflow import DenseFallback
 
 
 @dataclass
@@ -33,15 +35,38 @@ class _Ticket:
     detections: list[Detections] | None = None
 
 
+class _SparseThenDense:
+    """A sparse head's graph, and the dense one that finishes the frames which overflow it."""
+
+    def __init__(self, sparse: FrameGraph, dense: FrameGraph, fallback: DenseFallback[DeviceNetwork]) -> None:
+        self._sparse, self._dense, self._fallback = sparse, dense, fallback
+        self._running, self._jobs = sparse, list[bytes]()
+
+    def launch(self, jobs: list[bytes]) -> None:
+        self._running = self._dense if self._fallback.takes_next_frame() else self._sparse
+        self._jobs = jobs
+        self._running.launch(jobs)
+
+    def wait(self) -> list[Detections] | None:
+        found = self._running.wait()
+        if not self._running.overflowed:
+            return found
+        self._fallback.note_overflow()
+        self._dense.launch(self._jobs)  # the slot still holds the frame that they point to
+        return self._dense.wait()
+
+
 class _Slot:
     """A stream with its own graph, buffers and execution context. It holds one batch at a time.
 
     Whoever needs the slot next collects the result into its ticket, so nobody ever waits for another caller.
     """
 
-    def __init__(self, context: int, stream: int, intakes: list[Intake], graph: FrameGraph, spec: InputSpec) -> None:
+    def __init__(
+        self, context: int, stream: int, intakes: list[Intake], graph: FrameGraph | _SparseThenDense, spec: InputSpec
+    ) -> None:
         self._context, self._stream, self._intakes, self._spec = context, stream, intakes, spec
-        self._graph: FrameGraph | None = graph
+        self._graph: FrameGraph | _SparseThenDense | None = graph
         self._ticket: _Ticket | None = None
         self._lock = threading.Lock()
 
@@ -94,21 +119,30 @@ class CudaPipeline:
     frames_in_flight = 2
 
     def __init__(
-        self, device: Device, load_network: Callable[[], DeviceNetwork], contract: Contract, options: DecodeOptions
+        self,
+        device: Device,
+        load_network: Callable[[], DeviceNetwork],
+        contract: Contract,
+        options: DecodeOptions,
+        fallback: DenseFallback[DeviceNetwork] | None = None,
     ) -> None:
         self._context = context = device.context
-        slots = []
+        slots, graphs = [], []
         # `owner` frees in reverse order: first the slots drain, then the network goes, then what it ran on.
         with current(context), ExitStack() as owner:
             program = Program(owner, device)
             buffers = owner.enter_context(ExitStack())
-            network = load_network()
-            owner.callback(network.close)
-            self.uses_cuda_graph = True
+            network = owner.enter_context(closing(load_network()))
+            # Loaded now: in the middle of a flight it would stall the stream, or find no memory.
+            dense_network = owner.enter_context(closing(fallback.load_network())) if fallback else None
             for _ in range(self.frames_in_flight):
                 stream = new_stream(buffers)
-                graph = FrameGraph(buffers, context, stream, program, network, contract, options)
-                self.uses_cuda_graph &= graph.is_captured
+                new_graph = partial(FrameGraph, buffers, context, stream, program)
+                graphs.append(new_graph(network, contract, options))
+                graph: FrameGraph | _SparseThenDense = graphs[-1]
+                if fallback and dense_network:
+                    graphs.append(new_graph(dense_network, fallback.contract, options))
+                    graph = _SparseThenDense(graphs[-2], graphs[-1], fallback)
                 intakes = [Intake(buffers, device, stream) for _ in range(contract.batch)]
                 slots.append(_Slot(context, stream, intakes, graph, contract.input))
                 owner.callback(slots[-1].retire)
@@ -117,6 +151,9 @@ class CudaPipeline:
             self._release = weakref.finalize(self, release, context, owner.pop_all())
         self._release.atexit = False  # by then PyCUDA may have destroyed a shared context; the driver frees it all
         self._slots = itertools.cycle(slots)
+        self.uses_cuda_graph = all(one.is_captured for one in graphs)
+        if reason := next((one.why_not_captured for one in graphs if one.why_not_captured), None):
+            warn(f"The engine runs without a CUDA graph, and so more slowly: {reason}")
 
     def submit(self, *frames: Frame) -> Callable[[], list[Detections]]:
         return next(self._slots).submit(frames)

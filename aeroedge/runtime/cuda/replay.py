@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from cuda.bindings import driver as cu
 
+from aeroedge.core.errors import first_line
 from aeroedge.runtime.cuda.driver import call
 
 
@@ -12,6 +13,7 @@ class Replay:
     def __init__(self, owner: ExitStack, stream: int, steps: Sequence[Callable[[], None]], capturable: bool) -> None:
         self._stream, self._steps = stream, steps
         self._executable: object | None = None
+        self.why_not_captured: str | None = None  # set only if a capture was tried
         self._warm_up()  # libraries load code and allocate on their first run, which a capture does not allow
         if capturable:
             self._executable = self._capture(owner)
@@ -35,18 +37,22 @@ class Replay:
         """None if any of the work cannot be captured; it then runs step by step."""
         # Thread-local, so that the application's other threads may go on using CUDA meanwhile.
         call(cu.cuStreamBeginCapture, self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        complete = True
         try:
             self.launch()
-        except Exception:  # these steps have just run, so the capture is what they object to, each in its own way
-            complete = False
+        except Exception as error:  # these steps have just run, so it is the capture that they object to
+            self.why_not_captured = first_line(error)
         finally:
             status, graph = cu.cuStreamEndCapture(self._stream)
         if status != cu.CUresult.CUDA_SUCCESS:
+            self.why_not_captured = self.why_not_captured or f"cuStreamEndCapture failed with {status.name}"
             return None
-        status, executable = cu.cuGraphInstantiate(graph, 0) if complete else (None, None)
-        call(cu.cuGraphDestroy, graph)
+        with ExitStack() as template:
+            template.callback(call, cu.cuGraphDestroy, graph)
+            if self.why_not_captured:
+                return None
+            status, executable = cu.cuGraphInstantiate(graph, 0)
         if status != cu.CUresult.CUDA_SUCCESS:
+            self.why_not_captured = f"cuGraphInstantiate failed with {status.name}"
             return None
         owner.callback(call, cu.cuGraphExecDestroy, executable)
         return executable

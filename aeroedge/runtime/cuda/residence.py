@@ -5,12 +5,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from cuda.bindings import driver as cu
-
 from aeroedge.core.errors import EngineError
 from aeroedge.core.frame import Frame
 from aeroedge.runtime.cuda.arrays import borrow
-from aeroedge.runtime.cuda.driver import Device, call, current, new_stream
+from aeroedge.runtime.cuda.driver import Device, current, new_stream, new_waiter
 from aeroedge.runtime.cuda.intake import Intake
 
 
@@ -20,6 +18,7 @@ class Residence:
     def __init__(self, owner: ExitStack, device: Device) -> None:
         self._context, self._stream = device.context, new_stream(owner)
         self._intake: Intake | None = Intake(owner, device, self._stream)
+        self._wait = new_waiter(owner, self._stream)
         self._lock = threading.Lock()
 
     @contextmanager
@@ -31,7 +30,7 @@ class Residence:
             borrowed, (height, _) = borrow(frame, self._stream)
             with current(self._context):
                 views = self._intake.from_gpu(borrowed) if borrowed else self._intake.from_host(frame.planes, height)
-                call(cu.cuStreamSynchronize, self._stream)  # other streams will read it
+                self._wait()  # other streams will read it
             yield replace(frame, planes=tuple(replace(view, stream=None) for view in views))
 
     def retire(self) -> None:

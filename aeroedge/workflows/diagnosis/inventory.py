@@ -29,7 +29,7 @@ _JETSON_ELEMENTS = ("nvvidconv", "nvv4l2decoder", "nvarguscamerasrc")
 def inventory(needs_tensorrt: bool) -> Checks:
     checks: Checks = {"Machine": _machine}
     if machine.is_jetson():
-        checks |= {"JetPack": _jetpack, "Power mode": _power_mode}
+        checks |= {"JetPack": _jetpack, "Power mode": _power_mode, "Clocks": _clocks}
     checks["CUDA"] = _cuda
     if needs_tensorrt:
         checks["TensorRT"] = _tensorrt
@@ -62,6 +62,14 @@ def _power_mode() -> Finding:
     return Finding(
         "ok", mode, f"For full speed, if the supply allows: sudo nvpmodel -m {modes[-1][0]}" if faster else ""
     )
+
+
+def _clocks() -> Finding:
+    if clock := sysfs.floating_clock():
+        return Finding("missing", clock, "Before you build or benchmark, run: sudo jetson_clocks")
+    if sysfs.gpu_clock_range_mhz():
+        return Finding("ok", "the GPU's clock is fixed")
+    return Finding("missing", "the GPU's clock cannot be read", "Outside any container, run: sudo jetson_clocks --show")
 
 
 def _cuda() -> Finding:

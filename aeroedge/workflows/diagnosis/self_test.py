@@ -6,16 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx_graphsurgeon as gs
 
-from aeroedge.compiler import graphs
 from aeroedge.compiler.build import build_engine
 from aeroedge.compiler.importing.options import ModelOptions
-from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import DeviceError
 from aeroedge.core.frame import Frame, PixelFormat, plane_shapes
-from aeroedge.core.manifest import Backend, EngineFolder, Precision
+from aeroedge.core.manifest import EngineFolder
+from aeroedge.core.prepared import Backend, HeadChoice, Precision
 from aeroedge.evaluation.agreement import soft_agreement
 from aeroedge.runtime import machine
 from aeroedge.runtime.backends.select import CPU_BACKENDS
@@ -26,8 +24,9 @@ from aeroedge.runtime.tiles import detect_in_tiles
 from aeroedge.video import live
 from aeroedge.video.sinks import write_image
 from aeroedge.workflows.diagnosis.finding import Checks, Finding
+from aeroedge.workflows.diagnosis.tiny_model import STRIDE, tiny_model
 
-_SIZE_HW, _FRAME_HW, _STRIDE = (96, 128), (180, 322), 8
+_SIZE_HW, _SPARSE_SIZE_HW, _FRAME_HW = (96, 128), (192, 256), (180, 322)
 _SURE, _UNSURE = 0.5, DecodeOptions(0.4, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS)
 _LEAST_AGREEMENT, _LEAST_BOXES = 0.97, 10
 _REPORT_IT = "Send the report file to the project."
@@ -35,7 +34,7 @@ _PATTERN = "gst:videotestsrc num-buffers=1 pattern=snow ! video/x-raw,format=NV1
 
 
 class SelfTest:
-    """The engine is held against the float model by its build. The rest is held against the CPU's preprocessing and
+    """The engine is held against its graph by its build. The rest is held against the CPU's preprocessing and
     decoding around that same engine, so that a fault in either half shows as its own.
     """
 
@@ -50,25 +49,37 @@ class SelfTest:
         checks |= {"Graph capture": self._graph, "Zero-copy": self._lent, "Tiles": self._tiles}
         if machine.is_jetson():
             checks["Camera buffers"] = self._camera_buffers
-        return checks | {"INT8 engine": partial(self._build, "int8")}
+        return checks | {
+            "INT8 engine": partial(self._build, "int8"),
+            "Sparse head": partial(self._build, "fp16", "sparse"),
+        }
 
-    def _build(self, precision: Precision) -> Finding:
-        onnx.save(_tiny_model(), model := self._scratch / "tiny.onnx")
-        for seed in range(4 * (precision == "int8")):
-            write_image(self._scratch / "frames" / f"{seed}.png", _noise("bgr", _SIZE_HW, seed).planes[0])
+    def _build(self, precision: Precision, head: HeadChoice = "dense") -> Finding:
+        # A sparse head needs many cells, and most of them quiet.
+        size_hw, class_bias = (_SPARSE_SIZE_HW, -2.4) if head == "sparse" else (_SIZE_HW, -0.3)
+        onnx.save(tiny_model(size_hw, class_bias), model := self._scratch / "tiny.onnx")
+        needs_frames = precision == "int8" or head == "sparse"
+        for seed in range(4 * needs_frames):
+            write_image(self._scratch / "frames" / f"{seed}.png", _noise("bgr", size_hw, seed).planes[0])
         manifest = build_engine(
             model,
-            self._scratch / precision,
+            self._scratch / (precision if head == "dense" else head),
             precision=precision,
             backend=self._backend,
-            head="dense",
-            batch=2,
-            calibration=self._scratch / "frames" if precision == "int8" else None,
-            options=ModelOptions(strides=(_STRIDE,), size_hw=_SIZE_HW),
+            head=head,
+            batch=2 if head == "dense" else 1,
+            calibration=self._scratch / "frames" if needs_frames else None,
+            options=ModelOptions(strides=(STRIDE,), size_hw=size_hw),
         ).manifest
         assert manifest.check
         how = f"{manifest.backend}, {manifest.plan.typing} typing" if manifest.plan else manifest.backend
-        return Finding("ok", f"{how}; its logits are {manifest.check.logit_error:.1%} off the float model's")
+        against_float = f"its logits are {manifest.check.logit_error:.1%} off the float model's"
+        detail = f"{how}; {manifest.plan_check or against_float}"
+        if given_up := [
+            f"{one.candidate}: {one.outcome}" for one in manifest.attempts if not one.outcome.startswith("kept")
+        ]:
+            return Finding("missing", f"{detail}. It fell back from {'; '.join(given_up)}", _REPORT_IT)
+        return Finding("ok", detail)
 
     def _kernels(self) -> Finding:
         formats: tuple[PixelFormat, ...] = ("bgr", "nv12", "i420")
@@ -131,23 +142,3 @@ def _noise(pixel_format: PixelFormat, size_hw: tuple[int, int], seed: int) -> Fr
     return Frame(
         tuple(rng.integers(0, 256, shape, np.uint8) for shape in plane_shapes(pixel_format, size_hw)), pixel_format
     )
-
-
-def _tiny_model() -> onnx.ModelProto:
-    graph, rng = gs.Graph(opset=graphs.OPSET), np.random.default_rng(0)
-
-    def conv(x: graphs.Tensor, inputs: int, outputs: int, stride: int, gain: float, bias: float) -> graphs.Tensor:
-        weights = rng.normal(0, gain / (9 * inputs) ** 0.5, (outputs, inputs, 3, 3)).astype(np.float32)
-        constants = [weights - weights.mean(axis=(2, 3), keepdims=True), np.full(outputs, bias, np.float32)]
-        return graphs.add_node(
-            graph, "Conv", [x, *constants], f"conv{len(graph.nodes)}", strides=[stride] * 2, pads=[1] * 4
-        )
-
-    graph.inputs = [x := gs.Variable(IMAGES, np.float32, (1, 3, *_SIZE_HW))]
-    for at, (inputs, stride) in enumerate([(3, 2), (16, 2), (16, 2), (16, 1)]):
-        x = graphs.add_node(graph, "Relu", [conv(x, inputs, 16, stride, 2, 0)], f"relu{at}")
-    for name, channels, gain, bias in ((LOGITS, 2, 2, -0.5), (DISTANCES, 4, 0.2, 1)):
-        shape = np.array([1, channels, -1], np.int64)
-        graph.outputs.append(graphs.add_node(graph, "Reshape", [conv(x, 16, channels, 1, gain, bias), shape], name))
-        graph.outputs[-1].shape = 1, channels, _SIZE_HW[0] * _SIZE_HW[1] // _STRIDE**2
-    return graphs.to_model(graph)

@@ -17,17 +17,24 @@ def test_it_finds_what_onnx_runtime_does_in_the_same_graph(onnx_file, frames_fol
 
 
 @pytest.mark.parametrize("has_bf16", [False, True])
-def test_auto_times_it_and_tries_int8_only_with_labels(onnx_file, frames_folder, val, monkeypatch, has_bf16):
+def test_auto_times_it_and_tries_lossy_engines_only_with_labels(
+    onnx_file, frames_folder, val, lenient_gate, monkeypatch, has_bf16
+):
     monkeypatch.setattr(openvino, "has_bf16", lambda: has_bf16)
 
     def tried(**given):
         attempts = build_engine(onnx_file, calibration=frames_folder, head="dense", **given).manifest.attempts
-        return [one.candidate.removesuffix(", dense") for one in attempts]
+        return [one.candidate.removesuffix(", dense") for one in attempts if one.latency_ms]
 
-    floats = ["FP32", "FP32 on OpenVINO", *["BF16 on OpenVINO"] * has_bf16]
+    floats = ["FP32", "FP32 on OpenVINO"]
     assert tried() == floats
-    assert tried(val=val) == [*floats, "INT8 on OpenVINO", "aggressive INT8 on OpenVINO"]
-    assert tried(val=val, backend="onnxruntime") == ["FP32"]
+    assert tried(val=val) == [
+        *floats,
+        *["BF16 on OpenVINO"] * has_bf16,
+        "INT8 on OpenVINO",
+        "aggressive INT8 on OpenVINO",
+    ]
+    assert tried(val=val, backend="onnxruntime") == []
 
 
 def test_on_another_cpu_it_compiles_the_graph_and_leaves_the_blob(onnx_file, monkeypatch):

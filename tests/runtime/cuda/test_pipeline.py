@@ -77,6 +77,11 @@ def test_a_sparse_head_gives_the_dense_heads_boxes(gpu_backend, frames_folder, p
     with Detector(sparse.path) as on_gpu, Detector(dense.path) as on_cpu:
         assert on_gpu.uses_cuda_graph == (gpu_backend != "onnxruntime-cuda")
         assert_close(on_gpu(scene()), on_cpu(scene()))
+    crowded, frames = {"confidence": 0.02, "max_detections": 3000}, [scene(0), scene(1), scene(2)]
+    with Detector(sparse.path, **crowded) as on_gpu, Detector(dense.path, **crowded) as on_cpu:
+        for frame, found in on_gpu.stream(frames):
+            assert len(found) > sum(sparse.manifest.contract.head.sparse)
+            assert_close(found, on_cpu(frame))
 
 
 def test_streaming_keeps_order_and_two_buffers_are_enough(detector, assert_as_on_cpu):
@@ -195,9 +200,18 @@ def test_a_frame_is_one_graph_launch_and_allocates_nothing(gpu, trt_engine):
         for size_hw in [(180, 320), (90, 160), (320, 180), (180, 320)]:
             detector(scene(2, size_hw))
         calls = {name: count for name, count in gpu.calls.items() if not name.startswith("cuCtx")}
-        assert calls == {"cuGraphLaunch": 4, "cuStreamSynchronize": 4} | (
+        assert calls == {"cuGraphLaunch": 4, "cuEventRecord": 4, "cuEventSynchronize": 4} | (
             {} if gpu.integrated else {"cuMemcpyHtoDAsync": 4}
         )
+
+
+@simulated
+def test_no_wait_for_a_frame_keeps_a_core_busy(gpu, trt_engine):
+    with Detector(trt_engine, tile=True) as detector:
+        list(detector.stream([scene(0), scene(1)]))  # setting up may spin
+        gpu.spinning_waits = gpu.calls["cuEventSynchronize"] = 0
+        list(detector.stream([scene(0), scene(1)]))
+        assert gpu.calls["cuEventSynchronize"] and not gpu.spinning_waits
 
 
 @simulated
@@ -210,7 +224,7 @@ def test_a_lent_frame_is_not_copied_on_a_jetson_and_uploaded_once_elsewhere(gpu,
         detector(frame)
         assert gpu.copied_bytes == [*([] if gpu.integrated else [plane.size for plane in frame.planes]), JOB_BYTES]
         assert not gpu.calls["cuMemHostAlloc"], "it went through a staging buffer"
-        in_place = 0 <= gpu.frame_addresses[-1] - frame.planes[0].ctypes.data < 3
+        in_place = 0 <= gpu.frame_addresses[-1] - gpu.device_address(frame.planes[0].ctypes.data) < 3
         assert in_place == gpu.integrated
 
 

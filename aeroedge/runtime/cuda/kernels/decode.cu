@@ -10,7 +10,7 @@ struct __align__(8) Box {
 };
 
 struct Summary {
-    int count, truncated, not_finite;
+    int count, truncated, not_finite, overflowed;
 };
 
 __device__ Key key_of(float logit, unsigned index) {
@@ -21,13 +21,13 @@ __device__ Key key_of(float logit, unsigned index) {
 __device__ bool is_finite(float value) { return (__float_as_uint(value) & 0x7f800000u) != 0x7f800000u; }
 
 // One thread a cell. `keys` has room for every candidate that there can be.
-extern "C" __global__ void select_candidates(Job* job, const float* __restrict__ logits, int classes, int cells,
-                                             float min_logit, int best_class_only, int is_sparse,
+extern "C" __global__ void select_candidates(Job* job, const void* __restrict__ logits, int is_half, int classes,
+                                             int cells, float min_logit, int best_class_only, int is_sparse,
                                              Key* __restrict__ keys) {
     int cell = blockIdx.x * blockDim.x + threadIdx.x;
     if (cell >= cells) return;
     if (is_sparse && cell == cells - 1) {  // it stands for the cells that were left out
-        job->overflowed = !(logits[cell] <= min_logit);
+        job->overflowed = !(load(logits, is_half, cell) <= min_logit);
         return;
     }
     float best = min_logit;
@@ -36,7 +36,7 @@ extern "C" __global__ void select_candidates(Job* job, const float* __restrict__
         float ahead[16];  // read before any is looked at, so that the loads are under way together
 #pragma unroll
         for (int i = 0; i < 16; i++)
-            ahead[i] = first + i < classes ? logits[(long long)(first + i) * cells + cell] : min_logit;
+            ahead[i] = first + i < classes ? load(logits, is_half, (long long)(first + i) * cells + cell) : min_logit;
 #pragma unroll
         for (int i = 0; i < 16; i++) {
             float logit = ahead[i];
@@ -84,11 +84,37 @@ extern "C" __global__ void keep_best(const Job* job, const Key* keys, int limit,
         if (keys[i] >= cutoff) best_keys[atomicAdd(&written, 1)] = keys[i];
 }
 
+// One cell's column of the distances.
+struct Column {
+    const void* distances;
+    int is_half, cells, cell;
+};
+
+__device__ float row_of(const Column& column, int row) {
+    return load(column.distances, column.is_half, (long long)row * column.cells + column.cell);
+}
+
+// The mean of one side's distribution (DFL). A single bin holds the distance itself.
+__device__ float distance_to(const Column& column, int side, int bins) {
+    int first = side * bins;
+    float largest = row_of(column, first);
+    if (bins == 1) return largest;
+    for (int bin = 1; bin < bins; bin++) largest = fmaxf(largest, row_of(column, first + bin));
+    float total = 0.0f, weighted = 0.0f;
+    for (int bin = 0; bin < bins; bin++) {
+        float weight = expf(row_of(column, first + bin) - largest);
+        total += weight;
+        weighted += weight * (float)bin;
+    }
+    return weighted / total;
+}
+
 // One thread a candidate: its place is the number of better keys. `grid` is (3, cells): centre x, centre y, stride.
 extern "C" __global__ void sort_and_decode(Job* job, const Key* __restrict__ all_keys,
                                            const Key* __restrict__ best_keys, int limit,
-                                           const float* __restrict__ logits, const float* __restrict__ distances,
-                                           const float* __restrict__ grid, int classes, int cells,
+                                           const void* __restrict__ logits, int logits_are_half,
+                                           const void* __restrict__ distances, int distances_are_half, int bins,
+                                           int lists_cells, const float* __restrict__ grid, int classes, int cells,
                                            Box* __restrict__ sorted) {
     int candidate = blockIdx.x * blockDim.x + threadIdx.x, count = min(job->candidates, limit);
     if (candidate >= count) return;
@@ -98,12 +124,15 @@ extern "C" __global__ void sort_and_decode(Job* job, const Key* __restrict__ all
     for (int i = 0; i < count; i++) place += keys[i] > key;
     unsigned index = ~(unsigned)key;
     int cell = index / classes, class_id = index % classes;
-    float x = grid[cell], y = grid[cells + cell], stride = grid[2 * cells + cell];
-    Box box = {(x - distances[cell]) * stride,
-               (y - distances[cells + cell]) * stride,
-               (x + distances[2 * cells + cell]) * stride,
-               (y + distances[3 * cells + cell]) * stride,
-               logits[(long long)class_id * cells + cell],
+    Column column = {distances, distances_are_half, cells, cell};
+    float x = lists_cells ? row_of(column, 4 * bins) + 0.5f : grid[cell];
+    float y = lists_cells ? row_of(column, 4 * bins + 1) + 0.5f : grid[cells + cell];
+    float stride = lists_cells ? row_of(column, 4 * bins + 2) : grid[2 * cells + cell];
+    Box box = {(x - distance_to(column, 0, bins)) * stride,
+               (y - distance_to(column, 1, bins)) * stride,
+               (x + distance_to(column, 2, bins)) * stride,
+               (y + distance_to(column, 3, bins)) * stride,
+               load(logits, logits_are_half, (long long)class_id * cells + cell),
                class_id};
     if (!(is_finite(box.x1) && is_finite(box.y1) && is_finite(box.x2) && is_finite(box.y2))) job->not_finite = 1;
     sorted[place] = box;
@@ -173,5 +202,5 @@ extern "C" __global__ void finish(const Job* job, Box* sorted, int limit, int ne
                       box.class_id};
     }
     bool truncated = job->overflowed || job->candidates > limit || count > max_detections;
-    if (threadIdx.x == 0) *summary = {min(count, max_detections), truncated, job->not_finite};
+    if (threadIdx.x == 0) *summary = {min(count, max_detections), truncated, job->not_finite, job->overflowed};
 }

@@ -28,12 +28,13 @@ __device__ int sample(const Channel& channel, const Taps& x, const Taps& y) {
 }
 
 // One thread for each pixel of `images`, (3, height, width).
-extern "C" __global__ void preprocess(const Job* __restrict__ job, int height, int width, float* __restrict__ images) {
+extern "C" __global__ void preprocess(const Job* __restrict__ job, int height, int width, void* __restrict__ images,
+                                      int is_half) {
     int pixel = blockIdx.x * blockDim.x + threadIdx.x, plane = height * width;
     if (pixel >= plane) return;
     int x = pixel % width - job->left, y = pixel / width - job->top;
     if (x < 0 || x >= job->content_w || y < 0 || y >= job->content_h) {
-        for (int c = 0; c < 3; c++) images[c * plane + pixel] = job->pad[c];
+        for (int c = 0; c < 3; c++) store(images, is_half, c * plane + pixel, job->pad[c]);
         return;
     }
     Taps along = taps_at(x, job->frame_w, job->content_w), down = taps_at(y, job->frame_h, job->content_h);
@@ -44,6 +45,6 @@ extern "C" __global__ void preprocess(const Job* __restrict__ job, int height, i
     for (int c = 0; c < 3; c++) {
         const int* row = job->matrix[c];
         int level = min(max((row[0] * first + row[1] * second + row[2] * third + row[3] + 512) >> 10, 0), 255);
-        images[c * plane + pixel] = (float)level * job->gain[c] + job->bias[c];
+        store(images, is_half, c * plane + pixel, (float)level * job->gain[c] + job->bias[c]);
     }
 }

@@ -1,0 +1,42 @@
+"""Building for a backend that runs on an NVIDIA GPU."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from aeroedge.benchmark.telemetry.sysfs import floating_clock
+from aeroedge.compiler.targets.base import Target
+from aeroedge.core.manifest import EngineFolder
+from aeroedge.core.notices import warn
+from aeroedge.core.prepared import Backend
+from aeroedge.runtime.backends.base import HostNetwork
+from aeroedge.runtime.backends.select import open_device
+
+
+class CudaTarget(Target):
+    usual_precision = "fp16"
+
+    def __init__(self, backend: Backend, has_gpu: bool = True) -> None:
+        super().__init__(backend)
+        self.can_run = self.compares_engines = has_gpu
+        if has_gpu:
+            self._open_gpu()
+
+    def _open_gpu(self) -> None:
+        device = open_device(self.backend)
+        from aeroedge.runtime.cuda.driver import current
+        from aeroedge.runtime.cuda.program import Program
+
+        self.gpu = device.gpu
+        with current(device.context), ExitStack() as owner:
+            Program(
+                owner, device
+            )  # without the kernels no engine runs, which is better known before minutes of building
+        if clock := floating_clock():
+            warn(f"{clock}, so this build may time its choices wrongly. First run: sudo jetson_clocks")
+
+    @contextmanager
+    def network(self, folder: EngineFolder) -> Iterator[HostNetwork]:
+        from aeroedge.runtime.cuda.bare import bare_network
+
+        with bare_network(folder) as network:
+            yield network
