@@ -21,6 +21,7 @@ from aeroedge.benchmark.timing import time_interleaved
 from aeroedge.compiler import graphs
 from aeroedge.compiler.importing.source import load_source
 from aeroedge.compiler.int8.layers import between_stem_and_head
+from aeroedge.compiler.rewrites.raw_head import with_raw_head
 from aeroedge.compiler.rewrites.sparse_head import cells_to_keep, to_sparse
 from aeroedge.compiler.rewrites.splits import without_splits
 from aeroedge.core.frame import as_frame
@@ -99,12 +100,13 @@ def print_rewrites(model, engine, image):
     """Each rewrite's own gain: the network alone, on ONNX Runtime in FP32."""
     manifest, exported = aeroedge.inspect_engine(engine), load_source(model, None, None, silent)
     shaped = exported.at_size(manifest.contract.input.size_hw)
-    unsplit, kept = without_splits(shaped.model), cells_to_keep(shaped.model, shaped.contract, manifest.busiest_cells)
+    unsplit = without_splits(shaped.model)
+    raw = with_raw_head(unsplit, shaped.contract)
     steps = {
         "Cut to logits and distances": (exported.model, exported.contract),
         "Shaped like the frame": (shaped.model, shaped.contract),
         "Splits removed": (unsplit, shaped.contract),
-        "Sparse head": to_sparse(unsplit, shaped.contract, kept),
+        "Sparse head": to_sparse(*raw, cells_to_keep(*raw, manifest.busiest_cells)),
     }
     contenders = {}
     for name, (graph, contract) in steps.items():
@@ -112,18 +114,6 @@ def print_rewrites(model, engine, image):
         network = cpu_network(graph.SerializeToString())
         contenders[name] = lambda _, network=network, images=preprocess.images: network(images)
     print("; ".join(f"{name}: {np.median(ms):.1f} ms" for name, ms in time_interleaved(contenders, 40).items()))
-
-
-def print_tensorrt_graph(engine, scratch, val):
-    """The symmetric INT8 graph that a Jetson would get: built by TensorRT-RTX, and scored on the CPU."""
-    try:
-        manifest = aeroedge.build_engine(
-            engine, scratch / "rtx", backend="tensorrt", precision="int8", val=val
-        ).manifest
-    except aeroedge.AeroEdgeError as error:
-        print(f"For TensorRT: {error}")
-    else:
-        print(f"For TensorRT: {manifest.int8_share:.0%} of multiply-adds in INT8; {manifest.gate.measures[0]}")
 
 
 def tuned_peers(peer_python, model, size_hw, calibration, scratch):
@@ -160,7 +150,6 @@ def compare(model, arguments, scratch):
     commands |= {side: [peer_python, HERE / "contender.py", "ultralytics", x, frames[0]] for side, x in peers.items()}
     print_table(model.name, measure(commands, frames, dataset, contract.head.class_names))
     print_rewrites(model, engine, cv2.imread(str(frames[0])))
-    print_tensorrt_graph(engine, scratch, arguments.data)
 
 
 def main():

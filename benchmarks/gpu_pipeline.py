@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import tempfile
+import time
 from pathlib import Path
 
 import cv2
@@ -27,6 +28,14 @@ def frames_by_kind(detector, image):
     return frames
 
 
+def share_of_a_core(run, calls):
+    """A wait that spins would show as 100%."""
+    started_s, cpu_started_s = time.perf_counter(), time.process_time()
+    for call in range(calls):
+        run(call)
+    return (time.process_time() - cpu_started_s) / (time.perf_counter() - started_s)
+
+
 def report(folder, image, calls):
     with aeroedge.Detector(folder.path) as detector, bare_network(folder) as network:
         frames = frames_by_kind(detector, image)
@@ -36,12 +45,14 @@ def report(folder, image, calls):
         contenders[streamed] = lambda _: list(detector.stream([frames["Lent NV12"]] * STREAMED))
         latency_ms = time_interleaved(contenders, calls)
         latency_ms[streamed] /= STREAMED
+        core_share = share_of_a_core(contenders["Lent NV12"], calls)
         manifest, graph = folder.manifest, "one CUDA graph" if detector.uses_cuda_graph else "no CUDA graph"
         (height, width), sparse = manifest.contract.input.size_hw, manifest.contract.head.sparse
         print(
             f"\n{manifest.name} at {width}x{height}, {f'sparse {sparse}' if sparse else 'dense'}, {manifest.precision},"
         )
-        print(f"{manifest.backend} on {manifest.gpu.name}, {graph}, {len(detector(image))} boxes a frame.\n")
+        print(f"{manifest.backend} on {manifest.gpu.name}, {graph}, {len(detector(image))} boxes a frame.")
+        print(f"Frame after frame, the process uses {core_share:.0%} of a core.\n")
     print("| 1080p frame to boxes | p50 ms | p99 ms | Over the bare network, ms |\n|---|---|---|---|")
     for name, times in latency_ms.items():
         p50, p99 = np.percentile(times, [50, 99])

@@ -18,19 +18,26 @@ from tests.support import datasets, models, pictures
 from tests.support.native import ROOT
 
 SHARED = ROOT.parent / "shared" / "data"
-SLOW_REPEATS = (
+SLOW_TESTS = (
     "builds_in_fp16_and_int8_with_tensorrt_rtx[aero-yolo26s]",
     "learns_a_small_set_from_scratch[aero-yolo26s",
-    "objects_in_real_video[yolo11n]",
-    "real_models_build[yolo11n-int8]",
-    "real_video_gives_the_cpus_boxes[discrete-tensorrt-yolo11n]",
+    "objects_in_real_video",
+    "real_models_build[yolo11n",
+    "real_video_gives_the_cpus_boxes",
 )
-SLOW_FILES = ("test_main_job", "test_faults_are_caught", "test_train", "test_shipped_models", "test_tensorrt_rtx")
+SLOW_FILES = (
+    "test_prepared_for_a_board",
+    "test_main_job",
+    "test_faults_are_caught",
+    "test_train",
+    "test_shipped_models",
+    "test_tensorrt_rtx",
+)
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", choices=["none", "simulated", "real"], default="none")
-    parser.addoption("--all", action="store_true", help="also run slow tests again on a second model")
+    parser.addoption("--all", action="store_true", help="also run the slowest tests")
 
 
 def pytest_configure():
@@ -50,9 +57,9 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: item.path.stem not in SLOW_FILES)  # first, so that the workers finish together
     for item in items:
-        if not config.option.all and any(part in item.name for part in SLOW_REPEATS):
-            item.add_marker(pytest.mark.skip(reason="a slow repeat on a second model: make test ALL=1"))
         marks = {mark.name for mark in item.iter_markers()}
+        if not config.option.all and ("slow" in marks or any(part in item.name for part in SLOW_TESTS)):
+            item.add_marker(pytest.mark.skip(reason="slow: make test ALL=1"))
         allowed = {"simulated", "real"} if "gpu" in marks else {"none"}
         allowed -= {"real"} if "simulated" in marks else {"simulated"} if "real_gpu" in marks else set()
         if config.option.gpu not in allowed:

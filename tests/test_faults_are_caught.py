@@ -31,6 +31,12 @@ FAULTS = {
         'self.post([vars(self).setdefault("first", job[:48]) + job[48:] for job in jobs])\n',
         PIPELINE + "each_new_gpu_frame_is_read_where_it_is_after_its_producer_has_finished",
     ),
+    "the host's address given to a kernel": (
+        "runtime/cuda/memory.py",
+        "int(call(cu.cuMemHostGetDevicePointer, self.host, 0))",
+        "self.host",
+        PIPELINE + "frames_that_change_size_and_content_give_the_cpus_boxes",
+    ),
     "a wrong pitch": (
         "runtime/cuda/kernels/preprocess.cu",
         "(long long)row * channel.row_step",
@@ -70,6 +76,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_fails_a_test(fault):
     file, right, wrong, test = FAULTS[fault]

@@ -18,6 +18,7 @@ _COST_OF_A_BYTE = 50
 _COST_OF_A_LAUNCH = 12e6
 _BYTES_OF_A_REFORMAT = 1.5  # for each value
 _ERROR_BUDGET = 0.02  # of the layers' summed output errors. docs/int8.md says how it was set.
+_LEAST_PRICE = 20  # an output error of 0.001 is always worth a fiftieth of the time that could be saved
 _LEAST_SHARE = 1 / 3  # of the time that could be saved: with less, INT8 gains nothing
 _INT8, _FLOAT = "INT8", "float"
 
@@ -25,7 +26,7 @@ _INT8, _FLOAT = "INT8", "float"
 def choose_regions(graph: Graph, error_by_layer: Mapping[str, float]) -> set[str]:
     """The names of the convolutions to run in INT8, out of those in `error_by_layer`.
 
-    The price of error is raised until the chosen layers' errors fit the budget.
+    The price of error is raised to its least, and on until the chosen layers' errors fit the budget.
     """
     time_saved = {node.name: _time_saved(node) for node in graph.nodes if node.name in error_by_layer}
     if not time_saved:
@@ -44,7 +45,7 @@ def choose_regions(graph: Graph, error_by_layer: Mapping[str, float]) -> set[str
 
     chosen = cheapest(error_price=0) or set(nodes)
     error_price = 0.01 * all_saved / sum(error_by_layer.values(), start=1e-9)
-    while sum(error_by_layer[name] for name in chosen) > _ERROR_BUDGET:
+    while error_price < _LEAST_PRICE * all_saved or sum(error_by_layer[name] for name in chosen) > _ERROR_BUDGET:
         fewer = cheapest(error_price)
         if sum(time_saved[name] for name in fewer) < _LEAST_SHARE * all_saved:
             break  # the gate decides whether what is left will do
