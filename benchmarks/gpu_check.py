@@ -38,6 +38,7 @@ def run_step(title, arguments, limit_s, environment, report):
 
 
 def main():
+    started = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--report", type=Path, required=True, help="a folder for report.md")
     parser.add_argument("--model", type=Path, help="an ONNX file to time, besides the starter")
@@ -58,13 +59,15 @@ def main():
             for path in sorted((ROOT / "tests").rglob("test_*.py"))
             if b"pytestmark = pytest.mark.gpu" in path.read_bytes()
         ]
-        tests = ["-m", "pytest", "-q", "--tb=short", "--gpu=real", "-m", "not simulated", *files]
-        passed = [run_step("Tests", tests, 300, *setting)]
+        pytest = ["-m", "pytest", "-q", "--tb=short", "--all", "--gpu=real", "-m", "gpu and not simulated"]
+        passed = [run_step("Tests", [*pytest, *files], 300, *setting)]
         image = ["--image", arguments.image.resolve()] if arguments.image else []
         for model in ["starter", *([arguments.model.resolve()] if arguments.model else [])]:
             benchmark = ["benchmarks/gpu_pipeline.py", "--model", model, *image]
             benchmark += ["--report", arguments.report.resolve() / Path(model).stem]
             passed.append(run_step(f"Benchmark of {Path(model).stem}", benchmark, 130, *setting))
+        left_s = max(590 - (time.monotonic() - started), 1)
+        passed.append(run_step("A prepared folder", [*pytest, "tests/test_prepared_for_a_board.py"], left_s, *setting))
     print(f"The report is {report}")
     sys.exit(not all(passed))
 

@@ -152,7 +152,10 @@ def timed_as(monkeypatch):
     from aeroedge.compiler import compile as compiling
 
     def set_timer(latency_ms):
-        monkeypatch.setattr(compiling, "time_engine", lambda path, *_: latency_ms(aeroedge.inspect_engine(path)))
+        def time_engines(paths, *_):
+            return [latency_ms(aeroedge.inspect_engine(path)) for path in paths]
+
+        monkeypatch.setattr(compiling, "time_engines", time_engines)
 
     return set_timer
 

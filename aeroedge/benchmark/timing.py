@@ -1,7 +1,8 @@
 """The one timing loop."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -29,9 +30,11 @@ def time_interleaved(
     return latency_ms
 
 
-def time_engine(engine: Path, image: np.ndarray, calls: int) -> float:
-    """The median ms from this frame to boxes; of a batched engine, a frame's share of a full batch."""
-    with Detector(engine) as detector:
-        batch = [image] * detector.manifest.contract.batch
-        latency_ms = time_interleaved({"": lambda _: list(detector.stream(batch))}, calls, warm_up=2, turn=calls)
-    return float(np.median(latency_ms[""])) / len(batch)
+def time_engines(engines: Sequence[Path], image: np.ndarray, calls: int, turn: int) -> list[float]:
+    """Each engine folder's median ms from this frame to boxes; of a batched engine, a frame's share of a full batch."""
+    with ExitStack() as stack:
+        detectors = {str(path): stack.enter_context(Detector(path)) for path in engines}
+        batches = {name: [image] * one.manifest.contract.batch for name, one in detectors.items()}
+        contenders = {name: lambda _, name=name: list(detectors[name].stream(batches[name])) for name in detectors}
+        latency_ms = time_interleaved(contenders, calls, warm_up=2, turn=turn)
+        return [float(np.median(ms)) / len(batches[name]) for name, ms in latency_ms.items()]

@@ -87,7 +87,9 @@ def _print_prepared(manifest: Manifest) -> None:
     ]
     is_the_engine_alone = len(rows) == 1 and manifest.precision in ("fp16", "int8")
     if rows and not is_the_engine_alone:
-        print_table([["Input", "Graph for a GPU", "Gate", "mAP50-95 kept", "Borders"], *rows], text_columns=3)
+        print_table(
+            [["Input", "Graph for a GPU", "Gate", "mAP50-95 kept", "In INT8", "Borders"], *rows], text_columns=3
+        )
 
 
 def _verdict(graph: PreparedGraph) -> str:
@@ -99,7 +101,8 @@ def _verdict(graph: PreparedGraph) -> str:
 
 
 def _figures(graph: PreparedGraph) -> list[str]:
-    return [_figure(graph.gate.map_share if graph.gate else None, ".1%"), str(len(graph.borders) or "-")]
+    map_share = graph.gate.map_share if graph.gate else None
+    return [_figure(map_share, ".1%"), _figure(graph.int8_share or None, ".0%"), str(len(graph.borders) or "-")]
 
 
 def _print_sizes(manifest: Manifest) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from aeroedge.benchmark.timing import time_engine
+from aeroedge.benchmark.timing import time_engines
 from aeroedge.compiler.candidates import Candidate, fastest, has_small_loss, list_candidates
 from aeroedge.compiler.gate.patterns import check_inputs
 from aeroedge.compiler.gate.plan import GraphReference
@@ -24,7 +24,7 @@ from aeroedge.core.notices import detail, warn
 from aeroedge.core.prepared import PreparedGraph, Request
 from aeroedge.core.progress import Progress
 
-_CALLS_ON_A_CPU, _CALLS_ON_A_GPU = 8, 50
+_CALLS_ON_A_CPU, _CALLS_ON_A_GPU = 16, 50
 _FAILURES = (ModelError, EngineError, DeviceError, MemoryError)
 _UNPROVEN = "not shown to keep its accuracy"
 
@@ -147,7 +147,7 @@ class Compiler:
         with target.network(folder) as network:
             folder = sealed(folder, {}, plan_check=reference.check(network, graph.contract))
         if target.gpu:  # the whole pipeline needs more memory than the network alone
-            self._latency_ms[candidate] = self._time_once(folder)
+            (self._latency_ms[candidate],) = self._time_together([folder])
         self._progress(f"Checking {candidate} against its graph", 1, 1)
         return folder
 
@@ -167,15 +167,19 @@ class Compiler:
             warn(self._unsaid.pop(0))
 
     def _time(self, candidates: list[Candidate]) -> None:
-        """One engine at a time, as a Jetson has no room for all. The better of two rounds evens out heat and load."""
-        rounds = candidates * 2
-        for done, candidate in enumerate(rounds):
-            self._progress("Timing the candidates", done, len(rounds))
-            latency_ms = self._time_once(self._built[candidate])
-            self._latency_ms[candidate] = min(latency_ms, self._latency_ms.get(candidate, np.inf))
-        self._progress("Timing the candidates", len(rounds), len(rounds))
+        """On a CPU they take turns, so that other load falls on all alike.
 
-    def _time_once(self, folder: EngineFolder) -> float:
-        frame_hw = self._request.frame_hw or folder.manifest.contract.input.size_hw
-        blank = np.full((*frame_hw, 3), 128, np.uint8)
-        return round(time_engine(folder.path, blank, _CALLS_ON_A_GPU if folder.manifest.gpu else _CALLS_ON_A_CPU), 3)
+        A Jetson has no room for all at once. There each is timed alone, once more, and its better time counts.
+        """
+        groups = [[one] for one in candidates] if candidates[0].target.gpu else [candidates]
+        self._progress("Timing the candidates", 0, len(groups))
+        for done, group in enumerate(groups, 1):
+            for one, latency_ms in zip(group, self._time_together([self._built[one] for one in group]), strict=True):
+                self._latency_ms[one] = min(latency_ms, self._latency_ms.get(one, np.inf))
+            self._progress("Timing the candidates", done, len(groups))
+
+    def _time_together(self, folders: list[EngineFolder]) -> list[float]:
+        manifest = folders[0].manifest
+        blank = np.full((*(self._request.frame_hw or manifest.contract.input.size_hw), 3), 128, np.uint8)
+        calls, turn = (_CALLS_ON_A_GPU, _CALLS_ON_A_GPU) if manifest.gpu else (_CALLS_ON_A_CPU, 4)
+        return [round(ms, 3) for ms in time_engines([one.path for one in folders], blank, calls, turn)]

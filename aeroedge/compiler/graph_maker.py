@@ -51,10 +51,11 @@ class GraphMaker:
         assert self._table
         model, contract = self._dense(kind)
         graph = graphs.to_graph(model)
-        keep_float = set(self._out_of_range)
+        layers = choose_layers(graph, self._table, self._out_of_range, kind.int8_style, labelled)
         if kind.sparse and kind.int8_style == "regions":  # patches are small, and each of their masks is two borders
-            keep_float |= sparse_head.layers_on_patches(graph, contract, self._kept_cells(model, contract))
-        if layers := choose_layers(graph, self._table, keep_float, kind.int8_style, labelled):
+            on_patches = sparse_head.layers_on_patches(graph, contract, self._kept_cells(model, contract))
+            layers = tuple(name for name in layers if name not in on_patches)
+        if layers:
             return layers
         raise ModelError("The model has no convolution that is safe to quantize. Use --precision fp16.")
 

@@ -189,6 +189,20 @@ def test_the_options_that_shape_and_gate_a_build(aeroedge, workspace, tiny_set):
     assert "inconclusive, on 8 labelled images" in printed and "--no-check-frames" in printed
 
 
+def test_preparing_for_a_board_and_choosing_a_size(aeroedge, workspace, val):
+    status, printed = aeroedge(
+        "build-engine yolo.onnx -o e --recipe orin-nano --sizes 128,192 --calibration frames --val", val
+    )
+    assert status == 0 and "only prepared" in printed and printed.count("INT8, dense") >= 2
+    assert "Compiling" not in printed and "borders of INT8" in aeroedge("inspect e")[1]
+    status, printed = aeroedge("build-engine e --backend onnxruntime --fps 0.01 --verbose")
+    assert status == 0 and "192x128 (kept)" in printed and "Compiling FP32, dense" in printed
+    assert aeroedge("build-engine e --sizes 640x384") == (
+        1,
+        "Error: --sizes is '640x384'. Give the inputs' long sides, as in --sizes 640,960,1280.\n",
+    )
+
+
 def test_from_a_dataset_to_a_score(aeroedge, tiny_set):
     assert [one["name"] for one in json.loads(aeroedge("models --json")[1])] == [
         "aero-yolo26n",

@@ -37,6 +37,11 @@ def test_a_jetson_is_described_and_each_lack_has_its_command(monkeypatch):
     assert found["Power mode"].detail == "15W" and found["Power mode"].fix.endswith("sudo nvpmodel -m 2")
     assert "imx219" in found["Cameras"].detail and "restart nvargus-daemon" in found["Cameras"].fix
     assert "usermod -aG dialout" in found["Serial ports"].fix and found["Sensors"].detail == "10.0 W, 52 C"
+    assert "cannot be read" in checks["Clocks"]().detail
+    for least_hz, state in [(306_000_000, "missing"), (612_000_000, "ok")]:
+        Path("board/sys/class/devfreq/17000000.gpu/min_freq").write_text(str(least_hz))
+        Path("board/sys/class/devfreq/17000000.gpu/max_freq").write_text("612000000")
+        assert checks["Clocks"]().state == state and ("jetson_clocks" in checks["Clocks"]().fix) == (state != "ok")
     Path("board/etc/nv_tegra_release").write_text("# R36 (release), REVISION: 3.0, GCID: 1")
     assert checks["JetPack"]().state == "failed"
 

@@ -15,10 +15,10 @@ from aeroedge.compiler.int8.min_cut import Edge, source_side
 
 # Times are counted in FP16 multiply-adds. An Orin Nano does about 3 million in a microsecond, or moves about 60 kB.
 _COST_OF_A_BYTE = 50
-_COST_OF_A_LAUNCH = 12e6
+_COST_OF_A_LAUNCH = 15e6
 _BYTES_OF_A_REFORMAT = 1.5  # for each value
 _ERROR_BUDGET = 0.02  # of the layers' summed output errors. docs/int8.md says how it was set.
-_LEAST_PRICE = 20  # an output error of 0.001 is always worth a fiftieth of the time that could be saved
+_LEAST_PRICE = 0.8  # to be rid of a tenth of the error is always worth 8% of the time that could be saved
 _LEAST_SHARE = 1 / 3  # of the time that could be saved: with less, INT8 gains nothing
 _INT8, _FLOAT = "INT8", "float"
 
@@ -44,8 +44,9 @@ def choose_regions(graph: Graph, error_by_layer: Mapping[str, float]) -> set[str
         return {name for name, vertex in nodes.items() if vertex in in_int8}
 
     chosen = cheapest(error_price=0) or set(nodes)
-    error_price = 0.01 * all_saved / sum(error_by_layer.values(), start=1e-9)
-    while error_price < _LEAST_PRICE * all_saved or sum(error_by_layer[name] for name in chosen) > _ERROR_BUDGET:
+    even_price = all_saved / sum(error_by_layer.values(), start=1e-9)  # all the error costs all that is saved
+    error_price = 0.01 * even_price
+    while error_price < _LEAST_PRICE * even_price or sum(error_by_layer[name] for name in chosen) > _ERROR_BUDGET:
         fewer = cheapest(error_price)
         if sum(time_saved[name] for name in fewer) < _LEAST_SHARE * all_saved:
             break  # the gate decides whether what is left will do
