@@ -19,10 +19,13 @@ from tests.support.native import ROOT
 
 SHARED = ROOT.parent / "shared" / "data"
 SLOW_TESTS = (
-    "builds_in_fp16_and_int8_with_tensorrt_rtx[aero-yolo26s]",
-    "learns_a_small_set_from_scratch[aero-yolo26s",
+    "builds_in_fp16_and_int8_with_tensorrt_rtx",
+    "learns_a_small_set_from_scratch[aero-yolo26",
     "objects_in_real_video",
     "real_models_build[yolo11n",
+    "real_models_build[yolo26n-int8]",
+    "gets_int8_wrong_is_found_out[discrete",
+    "gives_the_dense_heads_boxes[discrete",
     "real_video_gives_the_cpus_boxes",
 )
 SLOW_FILES = (

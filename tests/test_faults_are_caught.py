@@ -1,6 +1,7 @@
 """The GPU tests run on doubles, so they must be shown to bite: plant a fault in a copy, and see a test fail."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -96,4 +97,5 @@ def test_a_planted_fault_fails_a_test(fault):
     source = Path("aeroedge", file)
     assert source.read_text().count(right) == 1
     source.write_text(source.read_text().replace(right, wrong))
-    assert " 1 failed" in " " + run().stdout.splitlines()[-1]
+    faulty = run()  # an error is a fixture's build, whose own checks met the fault first
+    assert faulty.returncode == 1 and re.search(r"\d (failed|error)", faulty.stdout.splitlines()[-1])

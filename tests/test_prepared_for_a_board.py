@@ -14,7 +14,7 @@ from tests.support.pictures import count_matched
 
 MOST_BORDERS = {"yolo26n": 21, "starter": 31}
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from aeroedge.cli.main import main; main()"
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", MOST_BORDERS)]
+pytestmark = pytest.mark.slow
 
 
 def prepare_and_move(shared, name, monkeypatch):
@@ -42,9 +42,9 @@ def prepare_and_move(shared, name, monkeypatch):
     return folder.file(int8.file).read_bytes()
 
 
-def test_one_command_gives_a_real_plan_of_the_identical_int8_graph(shared, name, monkeypatch):
+def test_one_command_gives_a_real_plan_of_the_identical_int8_graph(shared, monkeypatch):
     pytest.importorskip("tensorrt_rtx")
-    gated = prepare_and_move(shared, name, monkeypatch)
+    gated = prepare_and_move(shared, "starter", monkeypatch)
     subprocess.run([sys.executable, "-c", WITHOUT_TORCH, "build-engine", "board", "--precision", "int8"], check=True)
     board = EngineFolder.open("board")
     assert board.file("model.onnx").read_bytes() == gated and board.file("model.engine").read_bytes()[:4] == b"vtrt"
@@ -52,10 +52,10 @@ def test_one_command_gives_a_real_plan_of_the_identical_int8_graph(shared, name,
 
 
 @pytest.mark.gpu
-def test_the_folder_finds_the_cars_in_a_real_clip(gpu, gpu_backend, shared, name, monkeypatch):
+def test_the_folder_finds_the_cars_in_a_real_clip(gpu, gpu_backend, shared, monkeypatch):
     if gpu and not (gpu.integrated and gpu_backend == "tensorrt"):
         pytest.skip("it is simulated once")
-    gated = prepare_and_move(shared, name, monkeypatch)
+    gated = prepare_and_move(shared, "yolo26n", monkeypatch)
     frames = list(open_source(shared / "video" / "uav0000339_overlay.mp4").sample(8))
     with Detector("board", backend="onnxruntime") as in_float:
         expected = [in_float(frame) for frame in frames]

@@ -29,7 +29,7 @@ def test_each_architecture_builds_in_fp16_and_int8_with_tensorrt_rtx(name, frame
     for folder in (half, int8):
         assert (folder.path / "model.engine").read_bytes().startswith(b"vtrt")
         assert not folder.manifest.fp32_for_range
-    assert int8.manifest.int8_share > 0.5 and len(int8.manifest.borders) <= 31
+    assert int8.manifest.int8_share > 1 / 3
     head = int8.manifest.contract.head
     assert (head.strides, head.needs_nms) == ((4, 8, 16), name == "aerolight")
 

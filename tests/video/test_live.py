@@ -1,5 +1,6 @@
 import errno
 import gc
+import ctypes
 import itertools
 import json
 import os
@@ -127,6 +128,7 @@ def test_a_hundred_cameras_opened_and_closed_leave_nothing_behind(cpu_engine):
     def cycle():
         with Detector(cpu_engine) as detector:
             assert len(list(itertools.islice(detector.stream(LiveSource(LIVE)), 2))) == 2
+        ctypes.CDLL(None).malloc_trim(0)  # or else freed memory would count, by what earlier tests left of the heap
         memory = process.memory_info()
         return memory.rss - memory.shared, process.num_fds(), threading.active_count()
 
