@@ -12,10 +12,10 @@ import onnx_graphsurgeon as gs
 
 from aeroedge.compiler.graphs import IR_VERSION, OPSET, add_node
 from aeroedge.compiler.rewrites.exactness import check_exact
-from aeroedge.compiler.rewrites.fp16 import to_float32
 from aeroedge.core.contract import InputSpec
 from aeroedge.core.errors import ModelError, first_line
 from aeroedge.runtime.graph_files import external_places
+from aeroedge.runtime.widening import to_float32
 
 MAX_MODEL_BYTES = 1_000_000_000  # four times the largest YOLO; protobuf itself ends at 2 GB
 _NMS_PLUGINS = {"EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT"}

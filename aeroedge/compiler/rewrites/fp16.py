@@ -8,6 +8,7 @@ import onnx_graphsurgeon as gs
 
 from aeroedge.compiler import graphs
 from aeroedge.compiler.graphs import Graph, Tensor, add_node, is_constant, is_float32
+from aeroedge.runtime.widening import to_float32
 
 _HALF, _FLOAT = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
 _LARGEST = float(np.finfo(np.float16).max) / 4  # unseen frames may go higher than those measured
@@ -66,25 +67,6 @@ def to_float16(model: onnx.ModelProto, keep_fp32: Collection[str], half_ends: Co
             half.name, half.shape = output.name, output.shape
             output.name += "/wide"
     return graphs.to_model(graph)
-
-
-def to_float32(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Turn every FP16 weight, cast and tensor into FP32, in place."""
-    pending = [model.graph]
-    for graph in pending:
-        attributes = [attribute for node in graph.node for attribute in node.attribute]
-        pending += [attribute.g for attribute in attributes if attribute.HasField("g")]
-        for tensor in [*graph.initializer, *(attribute.t for attribute in attributes)]:
-            if tensor.data_type == _HALF:
-                values = onnx.numpy_helper.to_array(tensor).astype(np.float32)
-                tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
-        for attribute in attributes:
-            if attribute.name == "to" and attribute.i == _HALF:
-                attribute.i = _FLOAT
-        for value in [*graph.input, *graph.output, *graph.value_info]:
-            if value.type.tensor_type.elem_type == _HALF:
-                value.type.tensor_type.elem_type = _FLOAT
-    return model
 
 
 def with_explicit_rounding(model: onnx.ModelProto) -> onnx.ModelProto:

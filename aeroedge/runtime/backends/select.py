@@ -91,7 +91,12 @@ def host_loader(backend: str, folder: EngineFolder, stored: StoredNetwork) -> Ca
         _check_for_openvino(folder)
         if stored.blob and manifest.blob_for == openvino.blob_target():
             return partial(openvino.blob_network, folder.file(stored.blob).read_bytes(), bf16)
-    return partial(host_network, backend, stored_graph(folder, stored.graph), bf16)
+    model = stored_graph(folder, stored.graph)
+    if backend == "onnxruntime" and manifest.precision in ("fp16", "int8"):
+        from aeroedge.runtime.widening import widened
+
+        model = widened(model)  # on Arm it would sum in FP16, and lose far more than a GPU does
+    return partial(host_network, backend, model, bf16)
 
 
 def _check_for_openvino(folder: EngineFolder) -> None:
