@@ -1,6 +1,6 @@
+import ctypes
 import errno
 import gc
-import ctypes
 import itertools
 import json
 import os
