@@ -1,4 +1,7 @@
-PYTHON ?= python3
+# ONNX Runtime and TensorRT have no build for a Python later than the one in .python-version.
+PYTHON ?= $(or $(shell command -v python$(file <.python-version)),python3)
+# TensorRT 10's bindings need a Python from 3.10 to 3.12, which Debian 12 and Ubuntu 22.04 and 24.04 have as their own.
+TENSORRT_PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 $(if $(ALL),--all)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -8,7 +11,7 @@ REPORT ?= out/gpu-check
 ARM_STACK ?= .venv-arm
 # The real Python bindings of each supported TensorRT. The tests hold our calls against them.
 TENSORRT := 10.3:tensorrt-cu12-bindings==10.3.0 10.16:tensorrt-cu12-bindings==10.16.1.11 \
-            11:tensorrt-cu13-bindings==11.4.0.106
+            11:tensorrt-cu12-bindings==11.5.0.63
 
 .PHONY: demo test test-arm test-setup system-packages check-installs lint compare compare-tiles compare-tracks compare-training gpu-check gpu-wheels
 
@@ -60,7 +63,8 @@ compare-tracks: .venv/.installed .venv-peer/.installed
 compare-training: .venv/.installed .venv-peer/.installed
 	$(BIN)/python benchmarks/training_speed.py --peer-python .venv-peer/bin/python --data $(DATA)
 
-# Uses $(PYTHON) as it is, with no network. MODEL=file.onnx is timed besides the starter, on IMAGE=picture.jpg.
+# Uses python3, or $(PYTHON), as it is, with no network. MODEL=file.onnx is timed besides the starter, on IMAGE=picture.jpg.
+gpu-check: PYTHON = python3
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py --report $(REPORT) $(if $(MODEL),--model $(MODEL)) $(if $(IMAGE),--image $(IMAGE))
 
@@ -70,8 +74,8 @@ gpu-wheels:
 	    --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 msgspec onnx-graphsurgeon onnxsim \
 	    nvidia-ml-py psutil
 
-.venv/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv
+.venv/.installed: pyproject.toml .python-version
+	$(PYTHON) -m venv --clear .venv
 	$(BIN)/python -m pip install -q -U pip
 	$(BIN)/python -m pip install -q -e '.[dev]'
 	touch $@
@@ -82,8 +86,10 @@ gpu-wheels:
 
 .venv/tensorrt/.installed: Makefile | .venv/.installed
 	for entry in $(TENSORRT); do \
-	    $(BIN)/python -m pip install -q -U --no-deps --target .venv/tensorrt/$${entry%%:*} $${entry#*:} || exit; \
+	    $(BIN)/python -m pip --python $(TENSORRT_PYTHON) install -q -U --no-deps \
+	        --target .venv/tensorrt/$${entry%%:*} $${entry#*:} || exit; \
 	done
+	ln -sf "$$(command -v $(TENSORRT_PYTHON))" .venv/tensorrt/python
 	touch $@
 
 $(ARM_STACK)/.installed: pyproject.toml tests/arm/emulator.py | .venv/.installed

@@ -73,6 +73,7 @@ def run_the_runtimes_tests(python, scratch):
             python.parents[1] / "tensorrt" / version,
             package,
         )
+    (python.parents[1] / "tensorrt" / "python").symlink_to(python)
     for name in ("tests", "benchmarks"):
         shutil.copytree(ROOT / name, scratch / name)
     shutil.copy(ROOT / "pyproject.toml", scratch)
@@ -113,7 +114,7 @@ def main():
                 run_the_runtimes_tests(python, scratch)
             else:
                 python, _ = new_environment(sys.executable, scratch / "venv")
-                run(python, "-m", "pip", "install", "-q", f"aeroedge[train] @ {url}", "torch==2.13.0")
+                run(python, "-m", "pip", "install", "-q", f"aeroedge[train] @ {url}")
                 run_the_main_job(python)
 
 

@@ -20,7 +20,10 @@ from tests.support.native import ROOT
 SHARED = ROOT.parent / "shared" / "data"
 SLOW_TESTS = (
     "builds_in_fp16_and_int8_with_tensorrt_rtx",
-    "learns_a_small_set_from_scratch[aero-yolo26",
+    "learns_a_small_set_from_scratch",
+    "a_killed_run_resumes",
+    "the_demo_finds_the_generated_vehicles",
+    "the_starters_engine_meets_its_target",
     "objects_in_real_video",
     "real_models_build[yolo11n",
     "real_models_build[yolo26n-int8]",

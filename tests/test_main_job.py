@@ -56,6 +56,7 @@ def test_int8_finds_the_float_models_objects_in_real_video(shared, model):
     found = {}
     for precision, calibration in [("fp32", None), ("int8", images)]:
         options = {"precision": precision, "calibration": calibration, "max_frames": 40}
+        options |= {"backend": "onnxruntime", "head": "dense"}
         with Detector(build_engine(shared / "models" / f"{model}-coco.onnx", **options).path) as detector:
             found[precision] = [detector(frame) for frame in frames]
         assert sum((one.class_id == detector.class_names.index("car")).sum() for one in found[precision]) > 200

@@ -4,9 +4,10 @@ import shutil
 import subprocess
 import sys
 
+import cv2
 import pytest
 
-from aeroedge import Detector, ModelOptions, build_engine, inspect_engine, open_source
+from aeroedge import Detector, ModelOptions, build_engine, inspect_engine
 from aeroedge.core.manifest import EngineFolder
 from aeroedge.core.prepared import GraphKind
 from aeroedge.runtime import machine
@@ -56,7 +57,8 @@ def test_the_folder_finds_the_cars_in_a_real_clip(gpu, gpu_backend, shared, monk
     if gpu and not (gpu.integrated and gpu_backend == "tensorrt"):
         pytest.skip("it is simulated once")
     gated = prepare_and_move(shared, "yolo26n", monkeypatch)
-    frames = list(open_source(shared / "video" / "uav0000339_overlay.mp4").sample(8))
+    clip = cv2.VideoCapture(str(shared / "video" / "uav0000339_overlay.mp4"))  # a GPU machine need not have PyAV
+    frames = [clip.read()[1] for _ in range(275)][::35]
     with Detector("board", backend="onnxruntime") as in_float:
         expected = [in_float(frame) for frame in frames]
     assert build_engine("board", backend=gpu_backend, precision="int8").file("model.onnx").read_bytes() == gated

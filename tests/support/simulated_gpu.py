@@ -9,8 +9,8 @@ parameter is a 64-bit word unless it is annotated.
 import ctypes
 import itertools
 import mmap
-import os
 import struct
+import tempfile
 import threading
 import time
 from collections import Counter, deque
@@ -198,7 +198,7 @@ class SimulatedGpu:
     def cuMemHostAlloc(self, out, size, flags: c_uint):
         assert flags & 2, "the GPU can reach only mapped host memory"
         context = self._check_allocation(size)
-        with open(os.memfd_create("mapped"), "wb") as file:  # noqa: PTH123
+        with tempfile.TemporaryFile() as file:
             file.truncate(size)
             for_host, for_gpu = mmap.mmap(file.fileno(), size), mmap.mmap(file.fileno(), size)
         host, device = (ctypes.addressof(ctypes.c_char.from_buffer(one)) for one in (for_host, for_gpu))

@@ -1,4 +1,5 @@
-"""What the real bindings of each TensorRT version offer. `make test` installs them under .venv/tensorrt.
+"""What the real bindings of each TensorRT version offer. `make test` installs them under .venv/tensorrt,
+beside a link to a Python that can load them.
 
 Run as a script, this prints the importable version's API as JSON. Versions share a module name, so each has a process.
 """
@@ -38,7 +39,9 @@ def real_api(version):
         for name in ("nvinfer", "nvonnxparser", "nvinfer_plugin")
     ]
     paths = {"PYTHONPATH": str(folder), "LD_LIBRARY_PATH": os.pathsep.join(str(path.parent) for path in libraries)}
-    return json.loads(subprocess.check_output([sys.executable, __file__, "tensorrt_bindings"], env=os.environ | paths))
+    return json.loads(
+        subprocess.check_output([folder.parent / "python", __file__, "tensorrt_bindings"], env=os.environ | paths)
+    )
 
 
 def _overloads(name, doc):

@@ -28,9 +28,8 @@ class CudaTarget(Target):
 
         self.gpu = device.gpu
         with current(device.context), ExitStack() as owner:
-            Program(
-                owner, device
-            )  # without the kernels no engine runs, which is better known before minutes of building
+            # Without the kernels no engine runs, which is better known before minutes of building.
+            Program(owner, device)
         if clock := floating_clock():
             warn(f"{clock}, so this build may time its choices wrongly. First run: sudo jetson_clocks")
 

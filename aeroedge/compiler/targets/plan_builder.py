@@ -68,9 +68,8 @@ class PlanBuilder:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, self.workspace_mb << 20)
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # or else the plan would not tell its precisions
         if library.is_rtx and hasattr(trt.BuilderFlag, "REQUIRE_USER_ALLOCATION"):
-            config.set_flag(
-                trt.BuilderFlag.REQUIRE_USER_ALLOCATION
-            )  # a plan that allocates as it runs cannot be captured
+            # A plan that allocates as it runs cannot be captured.
+            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
         # Both are named so that they outlive the build: TensorRT only borrows them.
         monitor = config.progress_monitor = _monitor(trt, self.progress, cancelled)
         cache = self._load_timings(config) if library.has_timing_cache else None
@@ -108,9 +107,8 @@ def _allow_lower_precision(trt: Any, network: Any, config: Any, typed: onnx.Mode
     config.set_flag(trt.BuilderFlag.FP16)
     if graph.precision == "int8":
         config.set_flag(trt.BuilderFlag.INT8)
-    config.set_flag(
-        trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS
-    )  # the plan check shows if one that mattered was dropped
+    # The plan check shows if a constraint that mattered was dropped.
+    config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
     for tensor in (
         *map(network.get_input, range(network.num_inputs)),
         *map(network.get_output, range(network.num_outputs)),
