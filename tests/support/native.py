@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 from functools import cache
+from importlib import resources
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -30,7 +31,7 @@ def host_kernels():
     from aeroedge.runtime.cuda.program import kernel_source
 
     # half.cu is two instructions of PTX, which kernels_on_host.cpp has its own versions of.
-    kernels = kernel_source().replace((ROOT / "aeroedge/runtime/cuda/kernels/half.cu").read_text(), "")
+    kernels = kernel_source().replace((resources.files("aeroedge") / "runtime/cuda/kernels/half.cu").read_text(), "")
     exports = " ".join(f"EXPORT({name})" for name in re.findall(r"__global__ void (\w+)", kernels))
     source = (HERE / "kernels_on_host.cpp").read_text()
     source = source.replace("#include KERNEL_SOURCE", kernels).replace("KERNEL_EXPORTS", exports)
