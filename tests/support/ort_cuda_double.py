@@ -3,8 +3,12 @@
 import inspect
 from functools import partial
 
+import numpy as np
+import onnx
 import onnxruntime as ort
 
+from aeroedge.compiler.rewrites.fp16 import with_explicit_rounding
+from aeroedge.runtime.backends.onnxruntime import cpu_network
 from tests.support import libcuda
 from tests.support.tensorrt_double import run_on_device
 
@@ -34,6 +38,8 @@ class _CudaSession(_RealSession):
     def __init__(self, *args, providers=(), **kwargs):
         super().__init__(*args, providers=["CPUExecutionProvider"], **kwargs)
         self._cuda = dict(provider for provider in providers if isinstance(provider, tuple))
+        if self._cuda:  # the CPU provider of 1.23 computes Q/DQ between FP16 layers wrongly
+            self._rounding = cpu_network(with_explicit_rounding(onnx.load_from_string(args[0])).SerializeToString())
 
     def get_providers(self):
         return [*(self._cuda if self.starts else ()), "CPUExecutionProvider"]
@@ -44,15 +50,13 @@ class _CudaSession(_RealSession):
     def run_with_iobinding(self, binding, run_options):
         gpu, stream = libcuda.gpu, int(self._cuda["CUDAExecutionProvider"]["user_compute_stream"])
 
-        def network(images):
-            outputs = self.run(["logits", "distances"], {"images": images})
-            assert [one.dtype for one in outputs] == [binding.dtypes["logits"], binding.dtypes["distances"]]
-            return outputs
+        for tensor in (*self.get_inputs(), *self.get_outputs()):
+            assert (tensor.type == "tensor(float16)") == (binding.dtypes[tensor.name] == np.float16)
 
         with gpu.lock:
             gpu.forbid_during_capture()
             tensors = binding.shapes, binding.dtypes, binding.addresses
-            gpu.enqueue(stream, partial(run_on_device, network, *tensors, gpu.context))
+            gpu.enqueue(stream, partial(run_on_device, self._rounding, *tensors, gpu.context))
 
 
 def install(monkeypatch):

@@ -95,7 +95,8 @@ def host_loader(backend: str, folder: EngineFolder, stored: StoredNetwork) -> Ca
     if backend == "onnxruntime" and manifest.precision in ("fp16", "int8"):
         from aeroedge.runtime.widening import widened
 
-        model = widened(model)  # on Arm it would sum in FP16, and lose far more than a GPU does
+        # Its CPU provider, in JetPack 6's version 1.23, computes Q/DQ between FP16 layers wrongly.
+        model = widened(model)
     return partial(host_network, backend, model, bf16)
 
 
