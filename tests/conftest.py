@@ -18,18 +18,11 @@ from tests.support import datasets, models, pictures
 from tests.support.native import ROOT
 
 SHARED = ROOT.parent / "shared" / "data"
-SLOW_TESTS = (
-    "builds_in_fp16_and_int8_with_tensorrt_rtx",
-    "learns_a_small_set_from_scratch",
-    "a_killed_run_resumes",
-    "the_demo_finds_the_generated_vehicles",
-    "the_starters_engine_meets_its_target",
-    "objects_in_real_video",
+SLOW_CASES = (  # of tests whose other cases are quick; a whole test is marked `slow`
     "real_models_build[yolo11n",
     "real_models_build[yolo26n-int8]",
     "gets_int8_wrong_is_found_out[discrete",
     "gives_the_dense_heads_boxes[discrete",
-    "real_video_gives_the_cpus_boxes",
 )
 SLOW_FILES = (
     "test_prepared_for_a_board",
@@ -64,7 +57,7 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: item.path.stem not in SLOW_FILES)  # first, so that the workers finish together
     for item in items:
         marks = {mark.name for mark in item.iter_markers()}
-        if not config.option.all and ("slow" in marks or any(part in item.name for part in SLOW_TESTS)):
+        if not config.option.all and ("slow" in marks or any(part in item.name for part in SLOW_CASES)):
             item.add_marker(pytest.mark.skip(reason="slow: make test ALL=1"))
         allowed = {"simulated", "real"} if "gpu" in marks else {"none"}
         allowed -= {"real"} if "simulated" in marks else {"simulated"} if "real_gpu" in marks else set()

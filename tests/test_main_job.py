@@ -31,6 +31,7 @@ def demo(tmp_path_factory):
     return folder, subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+@pytest.mark.slow
 def test_the_demo_finds_the_generated_vehicles_and_says_that_they_are_generated(demo):
     folder, printed = demo
     flight = generate_flight(FLIGHT_FRAMES, FLIGHT_HW, FLIGHT_SEED)
@@ -45,11 +46,13 @@ def test_the_demo_finds_the_generated_vehicles_and_says_that_they_are_generated(
         assert [float(map50) > 90 for map50 in re.findall(r"(?:FP32|INT8)\D+([\d.]+)%", table)] == [True, True]
 
 
+@pytest.mark.slow
 def test_the_starters_engine_meets_its_target_on_real_images(demo, shared):
     assert evaluate(demo[0] / "float", shared / "visdrone").map50 == pytest.approx(0.302, abs=0.002)
 
 
 @pytest.mark.parametrize("model", ["yolo26n", "yolo11n"])
+@pytest.mark.slow
 def test_int8_finds_the_float_models_objects_in_real_video(shared, model):
     images = shared / "visdrone" / "VisDrone2019-DET-train" / "images"
     frames = list(open_source(shared / "video" / "uav0000339_overlay.mp4").sample(50))

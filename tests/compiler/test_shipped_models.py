@@ -20,6 +20,7 @@ from tests.support.rewrites import assert_sparse_is_dense
 
 
 @pytest.mark.parametrize("name", CATALOG)
+@pytest.mark.slow
 def test_each_architecture_builds_in_fp16_and_int8_with_tensorrt_rtx(name, frames_folder):
     pytest.importorskip("tensorrt_rtx")
     half = build_engine(name, backend="tensorrt", precision="fp16", options=ModelOptions(size_hw=(96, 160)))

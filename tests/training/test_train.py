@@ -40,6 +40,7 @@ def same_tensors(*folders):
         ("aero-yolo26s", 2, {"batch": 2, "epochs": 140, "optimizer": "adamw"}),
     ],
 )
+@pytest.mark.slow
 def test_each_architecture_learns_a_small_set_from_scratch(model, images, settings):
     data = write_tiny_set("data", images)
     run = train(model, data, **PLAIN | settings)
@@ -59,6 +60,7 @@ aeroedge.train("aerolight", {data!r}, "run", val={data!r}, settings={settings!r}
 """
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_very_same_weights_and_another_seed_does_not(tiny_set):
     settings = BRIEF | {"mixup": 0.5, "finish": 0.3}
     script = _KILLED_AT_EPOCH_2.format(data=str(tiny_set), settings=settings)

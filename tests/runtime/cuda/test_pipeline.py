@@ -166,6 +166,7 @@ def test_a_bad_frame_is_refused_and_the_next_one_works(detector, assert_as_on_cp
 
 
 @pytest.mark.parametrize("model", ["yolo26n", "yolo11n"])
+@pytest.mark.slow
 def test_real_video_gives_the_cpus_boxes(gpu, gpu_backend, shared, model):
     if gpu and (gpu_backend != "tensorrt" or gpu.integrated != (model == "yolo26n")):
         pytest.skip("each model is simulated once")
