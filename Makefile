@@ -74,8 +74,8 @@ gpu-wheels:
 	    --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 msgspec onnx-graphsurgeon onnxsim \
 	    nvidia-ml-py psutil
 
-.venv/.installed: pyproject.toml .python-version
-	$(PYTHON) -m venv --clear .venv
+.venv/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q -U pip
 	$(BIN)/python -m pip install -q -e '.[dev]'
 	touch $@
