@@ -10,9 +10,10 @@ import onnxruntime as ort
 from aeroedge.compiler.rewrites.fp16 import with_explicit_rounding
 from aeroedge.runtime.backends.onnxruntime import cpu_network
 from tests.support import libcuda
-from tests.support.tensorrt_double import run_on_device
+from tests.support.device_network import run_on_device
 
 _RealSession = ort.InferenceSession
+_DTYPES = {"tensor(float)": np.dtype(np.float32), "tensor(float16)": np.dtype(np.float16)}
 
 
 class _Binding:
@@ -51,7 +52,7 @@ class _CudaSession(_RealSession):
         gpu, stream = libcuda.gpu, int(self._cuda["CUDAExecutionProvider"]["user_compute_stream"])
 
         for tensor in (*self.get_inputs(), *self.get_outputs()):
-            assert (tensor.type == "tensor(float16)") == (binding.dtypes[tensor.name] == np.float16)
+            assert binding.dtypes[tensor.name] == _DTYPES[tensor.type]
 
         with gpu.lock:
             gpu.forbid_during_capture()
