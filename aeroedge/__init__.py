@@ -11,8 +11,8 @@ from aeroedge.core.manifest import inspect_engine
 from aeroedge.core.version import VERSION as __version__
 from aeroedge.runtime.detector import Detector
 from aeroedge.runtime.offline_cores import guard_onnxruntime as _guard_onnxruntime
-from aeroedge.video.draw import annotate
-from aeroedge.video.sources import open_source
+from aeroedge.video.outputs.draw import annotate
+from aeroedge.video.sources.opening import open_source
 
 if TYPE_CHECKING:
     from aeroedge.benchmark.telemetry.tegrastats import read_tegrastats
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from aeroedge.models.catalog import list_models
     from aeroedge.training.fine_tune import fine_tune
     from aeroedge.training.train import train
-    from aeroedge.video.live import LiveSource
+    from aeroedge.video.sources.live import LiveSource
     from aeroedge.workflows.benchmarking import benchmark_engines
     from aeroedge.workflows.demo import demo
     from aeroedge.workflows.detect import detect
@@ -78,7 +78,7 @@ _guard_onnxruntime()  # which would abort the process on a Jetson in a low power
 # These load on first use, so that a program pays only for those that it needs.
 _LAZY = {
     "Camera": "flight.camera",
-    "LiveSource": "video.live",
+    "LiveSource": "video.sources.live",
     "Locator": "flight.locator",
     "ModelOptions": "compiler.importing.options",
     "Tracker": "flight.tracker",

@@ -31,7 +31,7 @@ from aeroedge.evaluation.matching import match
 from aeroedge.evaluation.scores import score
 from aeroedge.runtime.backends.onnxruntime import cpu_network
 from aeroedge.runtime.preprocess import Preprocessor
-from aeroedge.video.sources import Images
+from aeroedge.video.sources.opening import Images
 
 FRAMES, CALLS, STARTS = 20, 100, 3
 PEER_CALIBRATION_FRAMES = 300

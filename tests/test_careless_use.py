@@ -15,7 +15,7 @@ from PIL import Image
 from aeroedge import Detector, EngineError, InputError, ModelError, build_engine, detect, evaluate, open_source
 from aeroedge.compiler.importing import simplify
 from aeroedge.core.files import sha256_of
-from aeroedge.video.sinks import video_sink
+from aeroedge.video.outputs.sinks import video_sink
 from tests.support.disks import room_for
 from tests.support.pictures import scene
 

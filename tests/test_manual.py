@@ -18,7 +18,7 @@ from aeroedge.cli.main import main
 from aeroedge.compiler.importing import source
 from aeroedge.data.formats.visdrone import CLASS_NAMES
 from aeroedge.models.catalog import STARTER_FILE
-from aeroedge.video.sinks import video_sink
+from aeroedge.video.outputs.sinks import video_sink
 from tests.support import aircraft, models
 from tests.support.native import ROOT
 from tests.support.pictures import scene

@@ -18,7 +18,7 @@ from aeroedge.core.prepared import Request
 from aeroedge.core.progress import Progress
 from aeroedge.data.dataset import Dataset
 from aeroedge.evaluation.classes import ClassMap
-from aeroedge.video.sources import FrameSource, Images, open_files
+from aeroedge.video.sources.opening import FrameSource, Images, open_files
 
 
 @dataclass(frozen=True)

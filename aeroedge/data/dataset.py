@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from aeroedge.core.errors import InputError
-from aeroedge.video.images import read_image, unreadable
+from aeroedge.video.sources.images import read_image, unreadable
 
 NO_BOXES = np.zeros((0, 4), np.float32)
 

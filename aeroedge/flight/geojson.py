@@ -18,7 +18,7 @@ from aeroedge.core.detections import Detections
 from aeroedge.core.files import append_whole, make_parent, whole_file
 from aeroedge.core.stamp import Stamp
 from aeroedge.flight.tracker import FORGET_AFTER_S
-from aeroedge.video.background import Writer
+from aeroedge.video.outputs.background import Writer
 
 FORMAT_VERSION = 1
 _HEAD = b'{"type":"FeatureCollection","format_version":%d,"features":[' % FORMAT_VERSION

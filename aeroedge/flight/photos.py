@@ -7,7 +7,7 @@ from pathlib import Path
 from aeroedge.core.errors import InputError
 from aeroedge.flight.camera import Camera
 from aeroedge.flight.pose import NoPose, Pose, from_angles
-from aeroedge.video.images import HEADER_ERRORS, opened
+from aeroedge.video.sources.images import HEADER_ERRORS, opened
 
 _XMP_WITHIN_BYTES = 1 << 20
 _EXIF, _GPS = 0x8769, 0x8825

@@ -22,7 +22,7 @@ from aeroedge.data.folder import read_dataset
 from aeroedge.data.scenes import generate_flight
 from aeroedge.evaluation.classes import Groups
 from aeroedge.runtime.backends.select import CPU_BACKENDS
-from aeroedge.video.sources import Images, open_files
+from aeroedge.video.sources.opening import Images, open_files
 from aeroedge.workflows.evaluate import evaluate
 
 _FRAMES, _GENERATED_HW = 20, (1080, 1920)

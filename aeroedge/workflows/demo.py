@@ -16,7 +16,7 @@ from aeroedge.core.prepared import Backend
 from aeroedge.core.progress import Progress, silent
 from aeroedge.data.scenes import generate_flight, write_scenes
 from aeroedge.models.catalog import STARTER
-from aeroedge.video.sinks import video_sink
+from aeroedge.video.outputs.sinks import video_sink
 from aeroedge.workflows.benchmarking import benchmark_engines
 from aeroedge.workflows.detect import detect
 

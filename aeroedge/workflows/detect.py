@@ -25,9 +25,9 @@ from aeroedge.flight.tracker import Tracker
 from aeroedge.runtime.backends.select import CPU_BACKENDS
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS, Detector
 from aeroedge.video.addresses import is_camera
-from aeroedge.video.images import is_image
-from aeroedge.video.live import LiveSource
-from aeroedge.video.sources import FrameSource, open_files
+from aeroedge.video.sources.images import is_image
+from aeroedge.video.sources.live import LiveSource
+from aeroedge.video.sources.opening import FrameSource, open_files
 from aeroedge.workflows.outputs import Outputs, image_place
 
 _log = logging.getLogger("aeroedge")

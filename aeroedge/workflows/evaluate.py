@@ -18,7 +18,7 @@ from aeroedge.evaluation.classes import Groups, map_classes
 from aeroedge.evaluation.matching import Matches
 from aeroedge.evaluation.scores import FOR_SCORING, Detect, Scores, match_dataset, score
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
-from aeroedge.video.sinks import write_image
+from aeroedge.video.outputs.sinks import write_image
 from aeroedge.workflows.subject import Subject, open_subject
 
 FORMAT_VERSION = 1

@@ -13,11 +13,11 @@ from aeroedge.core.files import make_parent, refuse_non_file, refuse_overwriting
 from aeroedge.core.frame import Frame
 from aeroedge.core.stamp import Stamp
 from aeroedge.flight.geojson import GeoJsonWriter
-from aeroedge.video.background import Background, Writer
-from aeroedge.video.draw import annotate
-from aeroedge.video.encoder import VideoStream, rtp_target
-from aeroedge.video.growing import GrowingJsonl
-from aeroedge.video.sinks import check_video_name, jsonl_sink, video_sink, write_image
+from aeroedge.video.outputs.background import Background, Writer
+from aeroedge.video.outputs.draw import annotate
+from aeroedge.video.outputs.encoder import VideoStream, rtp_target
+from aeroedge.video.outputs.growing import GrowingJsonl
+from aeroedge.video.outputs.sinks import check_video_name, jsonl_sink, video_sink, write_image
 
 _WAITING_RESULTS, _WAITING_PICTURES = 1024, 3
 Sink = Callable[[Frame, Stamp, Detections], object]

@@ -11,7 +11,7 @@ from aeroedge.data.formats import visdrone
 from aeroedge.data.formats.tree import Tree
 from aeroedge.evaluation.classes import Groups, map_classes
 from aeroedge.evaluation.matching import MAX_DETECTIONS
-from aeroedge.video.sources import Images
+from aeroedge.video.sources.opening import Images
 from aeroedge.workflows.subject import open_subject
 
 

@@ -12,7 +12,7 @@ from aeroedge import Detector, InputError, ModelError, ModelOptions, build_engin
 from aeroedge.compiler.int8.entropy import BINS, entropy_cut
 from aeroedge.compiler.int8.ranges import Histogram, least_squares_cut, percentile_cut, widened_entropy_cut
 from aeroedge.compiler.int8.table import read_cache
-from aeroedge.video.sinks import video_sink
+from aeroedge.video.outputs.sinks import video_sink
 from tests.support import models
 from tests.support.pictures import assert_close, scene
 

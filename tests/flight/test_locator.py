@@ -13,7 +13,7 @@ from aeroedge.flight.aircraft import Aircraft
 from aeroedge.flight.camera import read_camera
 from aeroedge.flight.locator import on_ground
 from aeroedge.flight.pose import NoPose, Pose, from_angles
-from aeroedge.video.sinks import video_sink
+from aeroedge.video.outputs.sinks import video_sink
 from tests.support import aircraft
 from tests.support.aircraft import HOME, MARKS, SIZE_HW, misses_m, moved, pixels_of, turned
 from tests.support.pictures import scene

@@ -16,11 +16,12 @@ import pytest
 from aeroedge import Detections, Detector, Frame, InputError, LiveSource, detect, open_source
 from aeroedge.core.stamp import Stamp
 from aeroedge.runtime.preprocess import RgbResizer
-from aeroedge.video import background, encoder, gstreamer
+from aeroedge.video import gstreamer
 from aeroedge.video.addresses import parse_address, redacted
-from aeroedge.video.background import Background
-from aeroedge.video.growing import GrowingJsonl
-from aeroedge.video.samples import FORMATS
+from aeroedge.video.outputs import background, encoder
+from aeroedge.video.outputs.background import Background
+from aeroedge.video.outputs.growing import GrowingJsonl
+from aeroedge.video.sources.samples import FORMATS
 from aeroedge.workflows import outputs
 from tests.support.disks import room_for
 

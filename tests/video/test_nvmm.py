@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from aeroedge import Detector, LiveSource, annotate, build_engine
-from aeroedge.video import live
+from aeroedge.video.sources import live
 from aeroedge.workflows.diagnosis.self_test import SelfTest
 from tests.support.nvmm import Surfaces
 from tests.support.pictures import assert_same, noise_frame

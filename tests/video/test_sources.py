@@ -8,8 +8,8 @@ import pytest
 
 from aeroedge import InputError, open_source
 from aeroedge.runtime.preprocess import RgbResizer
-from aeroedge.video.images import _is_cut_off_jpeg
-from aeroedge.video.sinks import video_sink
+from aeroedge.video.outputs.sinks import video_sink
+from aeroedge.video.sources.images import _is_cut_off_jpeg
 from tests.support.pictures import scene
 
 RGB = (200, 40, 90)

@@ -15,7 +15,7 @@ from aeroedge.core.manifest import CHECK_FRAMES, EngineFolder
 from aeroedge.data.dataset import Dataset
 from aeroedge.evaluation.classes import ClassMap
 from aeroedge.runtime.preprocess import RgbResizer, host_size_hw
-from aeroedge.video.sampling import spread
+from aeroedge.video.sources.sampling import spread
 
 _STORED_FRAMES = 16  # kept in the engine folder if the user asks, to gate graphs that are made later
 

@@ -26,7 +26,7 @@ from aeroedge.core.progress import Progress
 from aeroedge.data.formats import visdrone
 from aeroedge.models.catalog import CATALOG, STARTER, checkpoint_path
 from aeroedge.runtime.preprocess import host_size_hw
-from aeroedge.video.sources import FrameSource
+from aeroedge.video.sources.opening import FrameSource
 
 if TYPE_CHECKING:
     import torch

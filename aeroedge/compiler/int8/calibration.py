@@ -18,7 +18,7 @@ from aeroedge.core.errors import InputError
 from aeroedge.core.files import refuse_overwriting, whole_file
 from aeroedge.core.prepared import DEFAULT_MAX_FRAMES
 from aeroedge.core.progress import Progress, silent
-from aeroedge.video.sources import open_files
+from aeroedge.video.sources.opening import open_files
 
 _FEWEST_OBJECTS = 50  # over the busiest frames
 _CELLS_OF_AN_OBJECT = 4.5  # that a head which needs NMS fires

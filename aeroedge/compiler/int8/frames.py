@@ -13,8 +13,8 @@ from aeroedge.core.errors import InputError
 from aeroedge.core.files import sha256_of
 from aeroedge.core.frame import as_frame
 from aeroedge.runtime.preprocess import Preprocessor
-from aeroedge.video.sampling import spread
-from aeroedge.video.sources import FrameSource
+from aeroedge.video.sources.opening import FrameSource
+from aeroedge.video.sources.sampling import spread
 
 _MOST_HELD_OUT = 32
 _LEAST_CONTRAST = 2.0  # grey levels of standard deviation; under this a frame is a lens cap or a fade

@@ -11,7 +11,7 @@ from PIL.Image import Exif
 
 from aeroedge.core.errors import InputError
 from aeroedge.data.dataset import NO_BOXES, Sample
-from aeroedge.video.images import HEADER_ERRORS, opened, unreadable
+from aeroedge.video.sources.images import HEADER_ERRORS, opened, unreadable
 
 _ORIENTATION = 0x0112
 

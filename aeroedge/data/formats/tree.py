@@ -8,7 +8,7 @@ from pathlib import Path, PurePath, PureWindowsPath
 
 from aeroedge.core.errors import InputError
 from aeroedge.data.dataset import Dataset
-from aeroedge.video.images import files_under, is_image
+from aeroedge.video.sources.images import files_under, is_image
 
 Splits = dict[str, Callable[[], Dataset]]
 Pairs = Sequence[tuple[Path, Path | None]]  # each image, with its label file if it has one

@@ -14,7 +14,7 @@ from aeroedge.core.files import whole_file
 from aeroedge.data.dataset import Dataset, Sample, distinct_names
 from aeroedge.data.formats.labels import make_sample, number_rows, read_header, read_lines, read_text
 from aeroedge.data.formats.tree import Pairs, Splits, Tree
-from aeroedge.video.images import files_under, is_image
+from aeroedge.video.sources.images import files_under, is_image
 
 YAML = (".yaml", ".yml")
 _NAME_LISTS = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")

@@ -11,9 +11,9 @@ import numpy as np
 from aeroedge.core.errors import DeviceError, InputError, require
 from aeroedge.video import gstreamer
 from aeroedge.video.addresses import host_and_port, redacted
-from aeroedge.video.background import Writer
-from aeroedge.video.growing import GrowingFile
-from aeroedge.video.sinks import TICKS_PER_S, VideoTimeline, check_video_name
+from aeroedge.video.outputs.background import Writer
+from aeroedge.video.outputs.growing import GrowingFile
+from aeroedge.video.outputs.sinks import TICKS_PER_S, VideoTimeline, check_video_name
 
 ENCODERS = {
     "nvv4l2h264enc": "nvvidconv ! video/x-raw(memory:NVMM),format=NV12 ! nvv4l2h264enc bitrate={kbit_per_s}000 "

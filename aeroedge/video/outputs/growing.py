@@ -7,8 +7,8 @@ from pathlib import Path
 from aeroedge.core.detections import Detections
 from aeroedge.core.files import append_whole, sync_folder
 from aeroedge.core.stamp import Stamp
-from aeroedge.video.background import Writer
-from aeroedge.video.sinks import json_line
+from aeroedge.video.outputs.background import Writer
+from aeroedge.video.outputs.sinks import json_line
 
 
 class GrowingFile(Writer):

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Protocol
 from aeroedge.core.errors import InputError
 from aeroedge.core.frame import Frame
 from aeroedge.video.addresses import is_camera, redacted
-from aeroedge.video.images import IMAGE_SUFFIXES, files_under, is_image, read_image, unreadable
-from aeroedge.video.sampling import spread
+from aeroedge.video.sources.images import IMAGE_SUFFIXES, files_under, is_image, read_image, unreadable
+from aeroedge.video.sources.sampling import spread
 
 if TYPE_CHECKING:
-    from aeroedge.video.live import LiveSource
+    from aeroedge.video.sources.live import LiveSource
 
 
 class FrameSource(Protocol):
@@ -37,7 +37,7 @@ def open_source(source: str | Path) -> "FrameSource | LiveSource":
     """Files, as `open_files` reads them; or a camera, a stream or a GStreamer pipeline. See docs/cameras.md."""
     if not is_camera(source):
         return open_files(source)
-    from aeroedge.video.live import LiveSource
+    from aeroedge.video.sources.live import LiveSource
 
     return LiveSource(str(source))
 
@@ -59,7 +59,7 @@ def open_files(path: str | Path) -> FrameSource:
         )
     if is_image(path):
         return Images((path,))
-    from aeroedge.video.video_file import open_video
+    from aeroedge.video.sources.video_file import open_video
 
     return open_video(path)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from aeroedge.core.errors import InputError
 from aeroedge.core.frame import Frame
-from aeroedge.video.sampling import spread
+from aeroedge.video.sources.sampling import spread
 
 _BT709, _BT601_OR_UNTAGGED = (1,), (2, 5, 6)  # FFmpeg's AVColorSpace; like FFmpeg, we take untagged as BT.601
 _FULL_RANGE = 2

@@ -15,8 +15,8 @@ from aeroedge.runtime import machine
 from aeroedge.runtime.backends.select import open_device
 from aeroedge.video import gstreamer
 from aeroedge.video.addresses import parse_address, redacted
-from aeroedge.video.handover import Handover
-from aeroedge.video.samples import FORMATS, host_frame
+from aeroedge.video.sources.handover import Handover
+from aeroedge.video.sources.samples import FORMATS, host_frame
 
 JOIN_WITHIN_S = 10.0  # time enough to connect and to meet a key frame
 STALL_S = 2.0
@@ -125,7 +125,7 @@ class LiveSource:
         if self.memory != IN_PLACE:
             return host_frame
         device = open_device("torch-cuda")  # in the primary context
-        from aeroedge.video.nvmm import SurfaceReader
+        from aeroedge.video.sources.nvmm import SurfaceReader
 
         return SurfaceReader(device.context)
 

@@ -1,0 +1,1 @@
+"""Where results go. Files and cameras share these writers."""

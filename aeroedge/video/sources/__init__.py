@@ -1,0 +1,1 @@
+"""Where frames come from: images, video files and cameras."""
