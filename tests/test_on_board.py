@@ -60,7 +60,9 @@ def test_a_slow_reader_gets_fresh_frames_and_places_marks_within_a_metre():
     assert np.percentile(ages_s[5:], 90) < 2 / 30
     assert len(misses_m) > 200 and misses_m.max() < 1
     assert sum(frame.dropped + 1 for frame in frames) == frames[-1].index + 1 > 190
-    assert frames[-1].source == camera.url.replace(rtsp.PASSWORD, "***") and frames[-1].pixel_format == "i420"
+    assert (
+        frames[-1].source == camera.url.replace(f"pilot:{rtsp.PASSWORD}", "***") and frames[-1].pixel_format == "i420"
+    )
 
     assert {message.get_type() for message in sent} == {"HEARTBEAT", "TIMESYNC", "COMMAND_LONG"}
     commands = [message for message in sent if message.get_type() == "COMMAND_LONG"]
@@ -105,7 +107,7 @@ def test_one_command_from_rtsp_and_mavlink_to_video_and_a_map_through_an_outage(
 
 def test_a_camera_that_goes_silent_is_rejoined_and_a_wrong_login_is_named():
     with rtsp.RtspCamera("marks") as camera:
-        with pytest.raises(InputError, match=r"pilot:\*\*\*@.*Unauthorized") as refusal:
+        with pytest.raises(InputError, match=r"//\*\*\*@.*Unauthorized") as refusal:
             next(iter(open_source(camera.url.replace("s3cr", "wrong"))))
         assert "wrong" not in str(refusal.value)
         frames = iter(open_source(camera.url))

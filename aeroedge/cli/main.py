@@ -10,8 +10,15 @@ import typer
 import aeroedge
 from aeroedge.cli import benchmark, detect, doctor, engines, evaluate, training
 from aeroedge.cli.output import Notices, err, out
+from aeroedge.cli.parsing import Command, Commands, without_typed_secrets
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=Commands,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 for command in (
     training.demo,
     training.models,
@@ -26,7 +33,7 @@ for command in (
     engines.inspect,
     doctor.doctor,
 ):
-    app.command()(command)
+    app.command(cls=Command)(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -49,5 +56,5 @@ def main() -> None:
     try:
         app(prog_name="aeroedge")
     except (aeroedge.AeroEdgeError, OSError) as error:
-        err.print(f"Error: {error}")
+        err.print(without_typed_secrets(f"Error: {error}", sys.argv[1:]))
         sys.exit(1)

@@ -3,9 +3,14 @@
 import importlib
 from types import ModuleType
 
+from aeroedge.core.redaction import scrubbed
+
 
 class AeroEdgeError(Exception):
     """Base of every error that aeroedge raises on purpose."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(scrubbed(str(message)))  # an address may be typed wherever a file is wanted
 
 
 class InputError(AeroEdgeError):

@@ -179,7 +179,7 @@ def read_toml(path: str | Path, kind: type[T], title: str) -> T:
         keys = ", ".join(field.name for field in msgspec.structs.fields(kind))  # type: ignore[arg-type]
         raise InputError(
             f"Cannot read the {title} {path}: {str(error).rstrip('.')}. It is TOML in UTF-8, and may set {keys}."
-        ) from error
+        ) from None  # the cause would quote the path, which may be a camera's address
 
 
 class _Versioned(msgspec.Struct):

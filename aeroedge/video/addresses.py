@@ -6,16 +6,14 @@ from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from aeroedge.core.errors import InputError
+from aeroedge.core.redaction import shown
 
 # A lost packet is waited for this long; packets in order are not held at all. The sender's clock is tied to ours.
 _JITTER = "latency=200 drop-on-latency=true"
 _RTP = "application/x-rtp,media=video,clock-rate=90000,encoding-name="
 _CODECS = {"h264": f"{_RTP}H264", "h265": f"{_RTP}H265"}
 _V4L2_FORMATS = {"raw": "video/x-raw", "mjpeg": "image/jpeg", "h264": "video/x-h264"}
-_LOGIN = re.compile(r"(\w:/+[^\s:/]*:)(.*)(@)")  # up to the last @, as passwords often hold one
-_SECRET = re.compile(
-    r"""((?:pass(?:word|wd|phrase)?|pwd?|token|key|auth|secret)\s*=\s*)("[^"]*"|'[^']*'|[^\s&]*)""", re.I
-)
+_LOGIN = re.compile(r"[^\s:/]*:.*@|[^/?]*@")  # up to the last @, as passwords often hold one
 _FORMS = "csi://0, /dev/video0, rtsp://HOST/PATH, udp://:5600 or gst:PIPELINE"
 
 
@@ -39,10 +37,6 @@ def _is_video_device(text: str) -> bool:
     return text.startswith(("/dev/video", "/dev/v4l/"))
 
 
-def redacted(text: str) -> str:
-    return _SECRET.sub(r"\1***", _LOGIN.sub(r"\1***\3", text))
-
-
 def parse_address(text: str, on_jetson: bool) -> Address:
     scheme, _, rest = ("v4l2:" * _is_video_device(text) + text.strip()).partition(":")
     scheme = scheme.lower()
@@ -54,7 +48,7 @@ def parse_address(text: str, on_jetson: bool) -> Address:
     options = dict(parse_qsl(query.lower(), keep_blank_values=True))
     try:
         if scheme == "csi" and not on_jetson:
-            raise InputError(f"{text} needs a Jetson's nvarguscamerasrc. For another camera, give /dev/video0.")
+            raise InputError(f"{shown(text)} needs a Jetson's nvarguscamerasrc. For another camera, give /dev/video0.")
         if scheme == "csi":
             mode = _mode({"width": "1920", "height": "1080", "fps": "30"} | options)
             caps = f"video/x-raw(memory:NVMM),format=NV12{mode}"
@@ -73,7 +67,7 @@ def parse_address(text: str, on_jetson: bool) -> Address:
     except (ValueError, KeyError):
         pass
     raise InputError(
-        f"{redacted(text)} is no camera address. Give {_FORMS}. The first two take ?width=1920&height=1080&fps=30, "
+        f"{shown(text)} is no camera address. Give {_FORMS}. The first two take ?width=1920&height=1080&fps=30, "
         f"/dev/video also format={'|'.join(_V4L2_FORMATS)}, and udp takes ?codec={'|'.join(_CODECS)}."
     )
 
@@ -86,7 +80,7 @@ def host_and_port(url: str) -> tuple[str, int]:
 
 
 def _rtsp(scheme: str, rest: str) -> Address:
-    login, _, place = rest.rpartition("@") if _LOGIN.match(f"x://{rest}") else ("", "", rest)
+    login, _, place = rest.rpartition("@") if _LOGIN.match(rest) else ("", "", rest)
     user, _, password = map(unquote, login.partition(":"))
     properties: dict[str, object] = {"location": f"{scheme}://{place}"}
     if login:

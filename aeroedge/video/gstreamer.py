@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from aeroedge.core.errors import DeviceError, InputError
-from aeroedge.video.addresses import redacted
+from aeroedge.core.redaction import without_secrets_of
 
 PACKAGES = "python3-gi gir1.2-gst-plugins-base-1.0 gstreamer1.0-plugins-{good,bad,ugly} gstreamer1.0-libav"
 _MAP_READ = 1
@@ -41,8 +41,9 @@ def built(description: str, properties: Mapping[str, Mapping[str, object]]) -> I
     try:
         pipeline = gst.parse_launch_full(description, None, gst.ParseFlags.FATAL_ERRORS)
     except RuntimeError as error:  # GLib.Error
+        cause = without_secrets_of(f"gst:{description}", error.message)  # type: ignore[attr-defined]
         raise InputError(
-            f"GStreamer cannot build the pipeline: {redacted(error.message)}. "  # type: ignore[attr-defined]
+            f"GStreamer cannot build the pipeline: {cause}. "
             f"Check its spelling, or install what it lacks: sudo apt install {PACKAGES}"
         ) from None  # the cause may quote a password
     for element, values in properties.items():
@@ -68,7 +69,7 @@ def error_text(message: Any) -> str | None:
     if message.type != load().MessageType.ERROR:
         return None
     error, detail = message.parse_error()
-    return redacted(": ".join([error.message.rstrip("."), *(detail or "").strip().rstrip(".").splitlines()[1:][-1:]]))
+    return ": ".join([error.message.rstrip("."), *(detail or "").strip().rstrip(".").splitlines()[1:][-1:]])
 
 
 class _MapInfo(ctypes.Structure):

@@ -243,3 +243,17 @@ def test_bad_input_to_the_commands_on_datasets(aeroedge, workspace, tiny_set, li
     status, printed = aeroedge(line.replace("DATA", str(tiny_set)))
     assert status == 1 and message in printed
     assert files() == before
+
+
+@pytest.mark.parametrize(
+    "line", ["{}", "detect {} frames", "detect engine frames {}", "detect engine frames --iou={}", "inspect {}"]
+)
+def test_an_address_typed_in_the_wrong_place_keeps_its_secret(aeroedge, workspace, line):
+    status, printed = aeroedge(line.format("rtsp://hunter2@127.0.0.1/live?sig=hunter2"))
+    assert status and "hunter2" not in printed and "***@127.0.0.1" in printed
+
+
+def test_h_gives_help_and_a_second_path_is_never_dropped(aeroedge):
+    assert aeroedge("-h") == aeroedge("--help") and aeroedge("detect -h") == aeroedge("detect --help")
+    status, printed = aeroedge("evaluate engine --data a --data=b")
+    assert status == 1 and "--data is given more than once" in printed

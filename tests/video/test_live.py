@@ -17,7 +17,7 @@ from aeroedge import Detections, Detector, Frame, InputError, LiveSource, detect
 from aeroedge.core.stamp import Stamp
 from aeroedge.runtime.preprocess import RgbResizer
 from aeroedge.video import gstreamer
-from aeroedge.video.addresses import parse_address, redacted
+from aeroedge.video.addresses import parse_address
 from aeroedge.video.outputs import background, encoder
 from aeroedge.video.outputs.background import Background
 from aeroedge.video.outputs.growing import GrowingJsonl
@@ -30,25 +30,6 @@ LIVE = "gst:videotestsrc is-live=true ! video/x-raw,width=64,height=48,framerate
 NOTHING = Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "rtsp://admin:{}@10.0.0.2:554/live",
-        "RTSP://admin:a@b/c:{}#@cam/live",
-        "rtsp://admin:two {}@cam/live",
-        "rtsp:/admin:{}@cam/live",  # as pathlib leaves it
-        "rtsp://cam/user=admin&password={}&channel=1",
-        "rtsp://cam/user=admin_password={}_channel=1",
-        "http://cam/video?user=a&pwd={}",
-        'gst:rtspsrc location=rtsp://cam user-pw="a {}" ! decodebin',
-        "gst:rtspsrc location=rtsp://a:{}@cam ! decodebin",
-        "gst:srtsrc passphrase={} ! decodebin",
-    ],
-)
-def test_a_password_is_never_shown(text):
-    assert "hunter2" not in redacted(text.format("hunter2")) and "***" in redacted(text.format("hunter2"))
-
-
 def test_addresses_become_properties_and_never_pipeline_text():
     rtsp = parse_address('rtsp://me:p%40ss@w@cam:554/a" ! filesink location=x', False)
     assert rtsp.properties == {
@@ -56,7 +37,8 @@ def test_addresses_become_properties_and_never_pipeline_text():
         "user-id": "me",
         "user-pw": "p@ss@w",
     }
-    assert "filesink" not in rtsp.pipeline and redacted("rtsp://cam:554/live") == "rtsp://cam:554/live"
+    assert "filesink" not in rtsp.pipeline
+    assert parse_address("rtsp://token@cam/live", False).properties["user-id"] == "token"
     csi = parse_address("csi://1?fps=60", True)
     assert csi.properties == {"sensor-id": 1} and csi.pipeline.endswith("width=1920,height=1080,framerate=60/1")
     usb = parse_address("/dev/video2?format=MJPEG&width=1280", True)
@@ -82,6 +64,8 @@ def test_every_address_builds_a_pipeline_that_gstreamer_accepts(with_gstreamer):
     ("source", "cause"),
     [
         ("gst:nosuchsrc user-pw=hunter2", "no element"),
+        ("gst:videotestsrc text=a hunter2 ! fakesink", "cannot build"),
+        ("gst:videotestsrc horizontal-speed=hunter2", "could not set"),
         ("gst:filesrc location=gone.mp4 ! decodebin", "No such file"),
         ("/dev/video-gone", "Cannot identify device"),
         ("csi://0", "needs a Jetson"),

@@ -10,7 +10,7 @@ import numpy as np
 
 from aeroedge.core.errors import DeviceError, InputError, require
 from aeroedge.video import gstreamer
-from aeroedge.video.addresses import host_and_port, redacted
+from aeroedge.video.addresses import host_and_port
 from aeroedge.video.outputs.background import Writer
 from aeroedge.video.outputs.growing import GrowingFile
 from aeroedge.video.outputs.sinks import TICKS_PER_S, VideoTimeline, check_video_name
@@ -51,7 +51,7 @@ def rtp_target(url: str) -> dict[str, object]:
         host, port = host_and_port(url)
         if url.lower().startswith(("rtp://", "udp://")) and host != "0.0.0.0":
             return {"host": host, "port": port}
-    raise InputError(f"Cannot send video to {redacted(url)}. Give rtp://HOST:PORT, or a file's name.")
+    raise InputError(f"Cannot send video to {url}. Give rtp://HOST:PORT, or a file's name.")
 
 
 class VideoStream(Writer):

@@ -11,10 +11,11 @@ from typing import Any
 
 from aeroedge.core.errors import DeviceError, InputError, first_line
 from aeroedge.core.frame import Frame
+from aeroedge.core.redaction import shown, without_secrets_of
 from aeroedge.runtime import machine
 from aeroedge.runtime.backends.select import open_device
 from aeroedge.video import gstreamer
-from aeroedge.video.addresses import parse_address, redacted
+from aeroedge.video.addresses import parse_address
 from aeroedge.video.sources.handover import Handover
 from aeroedge.video.sources.samples import FORMATS, host_frame
 
@@ -42,7 +43,8 @@ class LiveSource:
 
     def __init__(self, address: str, *, zero_copy: bool = True, stop: threading.Event | None = None) -> None:
         on_jetson = machine.is_jetson()
-        self.name, self._address = redacted(address), parse_address(address, on_jetson)
+        self.name, self._typed = shown(address), address
+        self._address = parse_address(address, on_jetson)
         self.memory = HOST
         if on_jetson and not self._address.ends_in_rgb and gstreamer.has_element("nvvidconv"):
             self.memory = IN_PLACE if zero_copy else ONE_COPY
@@ -113,7 +115,7 @@ class LiveSource:
                     if not is_live:
                         continue  # an end that is already announced must wait for the last frames
                 if message := gstreamer.ending(pipeline):
-                    cause = gstreamer.error_text(message)
+                    cause = without_secrets_of(self._typed, gstreamer.error_text(message) or "")
                     if not is_live and handover.count and cause:
                         raise InputError(f"{self.name} failed after {handover.count} frames: {cause}. Check its input.")
                     return cause or ("it ended" if is_live or not handover.count else None), self._may_pass(message)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Protocol
 
 from aeroedge.core.errors import InputError
 from aeroedge.core.frame import Frame
-from aeroedge.video.addresses import is_camera, redacted
+from aeroedge.core.redaction import shown
+from aeroedge.video.addresses import is_camera
 from aeroedge.video.sources.images import IMAGE_SUFFIXES, files_under, is_image, read_image, unreadable
 from aeroedge.video.sources.sampling import spread
 
@@ -54,7 +55,7 @@ def open_files(path: str | Path) -> FrameSource:
     if not path.is_file():
         remedy = "Put gst: before a GStreamer pipeline." if " ! " in str(path) else ""
         raise InputError(
-            f"{redacted(str(path))} is not a file or a folder. "
+            f"{shown(str(path))} is not a file or a folder. "
             + (remedy or "Give an image, a folder of images or a video file.")
         )
     if is_image(path):

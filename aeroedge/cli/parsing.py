@@ -1,0 +1,42 @@
+"""Where our command line differs from Typer's own."""
+
+from collections import Counter
+from typing import Any
+
+from typer.core import TyperCommand, TyperGroup
+
+from aeroedge.core.errors import InputError
+from aeroedge.core.redaction import scrubbed, shown
+
+
+class Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """A usage error quotes what was typed, which may be a camera's address with its password."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if message := getattr(error, "message", None):
+                vars(error)["message"] = without_typed_secrets(message, ctx.meta[__name__])
+            raise
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta[__name__] = list(args)
+        return super().parse_args(ctx, args)
+
+
+def without_typed_secrets(message: str, arguments: list[str]) -> str:
+    for argument in arguments:
+        value = argument.partition("=")[2] if argument.startswith("-") else argument
+        message = message.replace(value, shown(value))
+    return scrubbed(message)
+
+
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Of two files or folders given to one option, Typer would drop the first and say nothing."""
+        flags = Counter(argument.partition("=")[0] for argument in args)
+        for option in self.params:
+            takes_one_path = option.type.name == "path" and not option.multiple
+            if takes_one_path and sum(flags[flag] for flag in option.opts if flag.startswith("-")) > 1:
+                raise InputError(f"{option.opts[0]} is given more than once, and takes one path. Keep one of them.")
+        return super().parse_args(ctx, args)
