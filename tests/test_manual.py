@@ -18,7 +18,7 @@ from aeroedge.cli.main import main
 from aeroedge.compiler.importing import source
 from aeroedge.data.formats.visdrone import CLASS_NAMES
 from aeroedge.models.catalog import STARTER_FILE
-from aeroedge.video.outputs.sinks import video_sink
+from aeroedge.video.outputs.ffmpeg_encoder import write_video
 from tests.support import aircraft, models
 from tests.support.native import ROOT
 from tests.support.pictures import scene
@@ -49,9 +49,7 @@ def stand_ins(tmp_path_factory, frames_folder):
         ROOT / "engines", folder / "engines", ignore=lambda _, names: [x for x in names if ".toml" not in x]
     )
     models.save(folder / "yolo26n.onnx")
-    with video_sink(folder / "flight.mp4", None) as write:
-        for seed in range(2):
-            write(scene(seed), None)
+    write_video(folder / "flight.mp4", map(scene, range(2)))
     for name in ("frames", "images", "VisDrone2019-DET-test-challenge"):
         shutil.copytree(frames_folder, folder / name)
     for name in ("orin", "rtx"):

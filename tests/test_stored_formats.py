@@ -17,7 +17,7 @@ from aeroedge.flight.geojson import GeoJsonWriter
 from aeroedge.models.catalog import Architecture
 from aeroedge.models.checkpoint import Checkpoint, write_tensors
 from aeroedge.training.run_folder import load_state
-from aeroedge.video.outputs.sinks import json_line
+from aeroedge.video.outputs.lines import json_line
 from aeroedge.workflows.evaluate import Evaluation
 from tests.support.pictures import assert_close, scene
 

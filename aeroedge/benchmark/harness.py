@@ -23,7 +23,7 @@ from aeroedge.core.progress import Progress
 from aeroedge.core.stamp import Stamp
 from aeroedge.runtime.backends.select import CPU_BACKENDS
 from aeroedge.runtime.detector import DEFAULT_OPTIONS, Detector
-from aeroedge.video.outputs.sinks import json_line
+from aeroedge.video.outputs.lines import json_line
 
 if TYPE_CHECKING:
     from aeroedge.benchmark.gpu_stages import GpuStages

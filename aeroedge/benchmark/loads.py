@@ -14,9 +14,11 @@ _WINDOWS, _LONGEST_WINDOW_S = 40, 30
 
 
 def flat_out_fps(detector: Detector, frames: Sequence[Frame], seconds: float) -> float:
+    if len(frames) == 1:  # one buffer, given again and again, would not be read ahead
+        frames = [frames[0], frames[0].copied()]
     started = time.perf_counter()
     until_time = itertools.takewhile(lambda _: time.perf_counter() - started < seconds, itertools.cycle(frames))
-    return sum(1 for _ in detector.stream(itertools.chain(frames[:1], until_time))) / (time.perf_counter() - started)
+    return sum(1 for _ in detector.stream(itertools.chain(frames[-1:], until_time))) / (time.perf_counter() - started)
 
 
 def paced(detect: Callable[[int], object], camera_fps: float, seconds: float) -> Paced:

@@ -13,7 +13,9 @@ from aeroedge.core.errors import EngineError
 from aeroedge.runtime import machine
 
 _PROGRAM = """
-import sys, numpy, aeroedge
+import sys
+sys.path[0] = sys.argv[2]  # in place of the current folder, which may hold a checkout called aeroedge
+import numpy, aeroedge
 with aeroedge.Detector(sys.argv[1]) as detector:
     detector(numpy.full((1080, 1920, 3), 114, numpy.uint8))
     print("ready", flush=True)
@@ -24,7 +26,7 @@ with aeroedge.Detector(sys.argv[1]) as detector:
 def measure_startup(engine: Path, sensor: Sensor) -> Startup:
     gpu_before_mb, available = sensor().gpu_memory_mb, psutil.virtual_memory().available
     started, pipe = time.perf_counter(), subprocess.PIPE
-    command = [sys.executable, "-c", _PROGRAM, str(engine)]
+    command = [sys.executable, "-c", _PROGRAM, str(engine), str(Path(__file__).parents[2])]
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, text=True) as child:
         line = ""
         for line in child.stdout or ():

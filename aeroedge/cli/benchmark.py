@@ -9,7 +9,7 @@ import aeroedge
 from aeroedge.benchmark.defaults import DEFAULT_CALLS, DEFAULT_CAMERA_FPS, DEFAULT_SECONDS
 from aeroedge.benchmark.tables import figure_rows
 from aeroedge.benchmark.verdicts import verdicts
-from aeroedge.cli.options import ClassMap, groups_of
+from aeroedge.cli.options import ClassMap, Replace, groups_of
 from aeroedge.cli.output import err, out, print_table, progress_bars
 
 _OVER_BUDGET = 3
@@ -31,6 +31,7 @@ def benchmark(
     min_fps: Annotated[float | None, typer.Option(help="A budget, flat out. Over any, the exit status is 3.")] = None,
     max_p99_ms: Annotated[float | None, typer.Option(help="A budget, from frame to boxes.")] = None,
     max_watts: Annotated[float | None, typer.Option(help="A budget, flat out.")] = None,
+    replace: Replace = False,
 ) -> None:
     """Measure latency, FPS, memory, power and heat, and write a report."""
     with progress_bars() as progress:
@@ -48,6 +49,7 @@ def benchmark(
             min_fps=min_fps,
             max_p99_ms=max_p99_ms,
             max_watts=max_watts,
+            replace=replace,
             progress=progress,
         )
     print_table(figure_rows(report))

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.console import Console
 
 import aeroedge
-from aeroedge.cli.options import Engine, RunBackend, choice
-from aeroedge.cli.output import out, progress_bars
+from aeroedge.cli.options import Replace, RunBackend, choice
+from aeroedge.cli.output import err, out, progress_bars
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS
 from aeroedge.video.addresses import is_camera
+from aeroedge.video.outputs.lines import STANDARD_OUTPUT
 
 if TYPE_CHECKING:
     from aeroedge.workflows.detect import DetectSummary
@@ -20,14 +22,20 @@ _SOURCE = "An image, a folder, a video file, csi://0, /dev/video0, rtsp://HOST/P
 
 
 def detect(
-    engine: Engine,
+    engine: Annotated[str, typer.Argument(metavar="ENGINE", help="An engine folder, a checkpoint, or starter.")],
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE)],
-    jsonl: Annotated[Path | None, typer.Option(help="Write a line of JSON for each frame.")] = None,
-    video: Annotated[str | None, typer.Option(help="Annotated video: .mp4, .mov, .mkv, or rtp://HOST:PORT.")] = None,
+    jsonl: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="A line of JSON for each frame; - is standard output.")
+    ] = None,
+    video: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Annotated video: .mp4, .mov, .mkv, or rtp://HOST:PORT. It may be repeated."),
+    ] = None,
     images: Annotated[Path | None, typer.Option(help="Write annotated images into this folder.")] = None,
     geojson: Annotated[
         Path | None, typer.Option(help="Write a map: a point for each track, or object in a photo.")
     ] = None,
+    replace: Replace = False,
     confidence: Annotated[float, typer.Option(help="Keep detections above this score.")] = DEFAULT_CONFIDENCE,
     iou: Annotated[float, typer.Option(help="NMS drops boxes that overlap by more than this.")] = DEFAULT_IOU,
     max_detections: Annotated[
@@ -59,6 +67,7 @@ def detect(
             video=video,
             images=images,
             geojson=geojson,
+            replace=replace,
             confidence=confidence,
             iou=iou,
             max_detections=max_detections,
@@ -73,25 +82,32 @@ def detect(
             stop=stop,
             progress=progress,
         )
-    _print_summary(summary)
+    console = err if set(jsonl or ()) & set(STANDARD_OUTPUT) else out
+    _print_summary(summary, console)
     if summary.written:
-        out.print(f"Wrote {', '.join(summary.written)}.")
-    elif not video:
-        out.print("To keep the results, add --jsonl, --video or --images.")
+        console.print(f"Wrote {', '.join(summary.written)}.")
+    elif not (video or jsonl):
+        console.print("To keep the results, add --jsonl, --video or --images.")
 
 
-def _print_summary(summary: "DetectSummary") -> None:
+def _print_summary(summary: "DetectSummary", console: Console) -> None:
     counts = ", ".join(f"{count} {name}" for name, count in summary.by_class.most_common()) or "nothing"
     tracks = f", in {summary.tracks} track(s)" if summary.tracks else ""
     rate = summary.frames / summary.elapsed_s
-    out.print(f"{summary.frames} frame(s) with {summary.backend}, {rate:.1f} a second in all. Found {counts}{tracks}.")
+    console.print(
+        f"{summary.frames} frame(s) with {summary.backend}, {rate:.1f} a second in all. Found {counts}{tracks}."
+    )
     if summary.dropped_frames or summary.gaps:
-        out.print(f"{summary.dropped_frames} frame(s) gave way to newer ones. The stream had {summary.gaps} gap(s).")
+        console.print(
+            f"{summary.dropped_frames} frame(s) gave way to newer ones. The stream had {summary.gaps} gap(s)."
+        )
     if summary.located:
-        out.print(f"{summary.located} of {summary.by_class.total()} detections have a position.")
+        console.print(f"{summary.located} of {summary.by_class.total()} detections have a position.")
     for cause, count in summary.unlocated_frames.most_common():
-        out.print(f"{count} frame(s) have no positions: {cause}.")
+        console.print(f"{count} frame(s) have no positions: {cause}.")
     for name, count in summary.left_out.items():
-        out.print(f"{name} could not keep up, and lacks {count} frame(s).")
+        console.print(f"{name} could not keep up, and lacks {count} frame(s).")
     if summary.truncated_frames:
-        out.print(f"{summary.truncated_frames} frame(s) held more objects than were returned. Raise --max-detections.")
+        console.print(
+            f"{summary.truncated_frames} frame(s) held more objects than were returned. Raise --max-detections."
+        )

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import aeroedge
-from aeroedge.cli.options import BACKENDS, choice
+from aeroedge.cli.options import BACKENDS, Replace, choice
 from aeroedge.cli.output import out
 from aeroedge.workflows.diagnosis.finding import Finding
 
@@ -19,10 +19,11 @@ _REPORT, _MARGIN = "aeroedge-doctor.txt", 25
 def doctor(
     output: Annotated[Path | None, typer.Option("--output", "-o", help=f"The report to write ({_REPORT}).")] = None,
     backend: Annotated[str | None, typer.Option(help=f"The one to test: {BACKENDS}.")] = None,
+    replace: Replace = False,
 ) -> None:
     """Say what this machine has and lacks, and test a tiny engine on it."""
     output = output or Path("" if os.access(".", os.W_OK) else tempfile.gettempdir(), _REPORT)
-    findings = aeroedge.doctor(output, backend=choice(backend), on_finding=_print)
+    findings = aeroedge.doctor(output, backend=choice(backend), replace=replace, on_finding=_print)
     if failed := [name for name, finding in findings.items() if finding.state == "failed"]:
         out.print(f"Failed: {', '.join(failed)}. When asking for help, attach {output}.")
         raise typer.Exit(1)

@@ -9,7 +9,7 @@ import typer
 import aeroedge
 from aeroedge.cli.engine_summary import print_borders, print_layers, print_manifest
 from aeroedge.cli.model_options import with_model_options
-from aeroedge.cli.options import BACKENDS, ClassMap, Device, Engine, choice, groups_of
+from aeroedge.cli.options import BACKENDS, ClassMap, Device, Engine, Replace, choice, groups_of
 from aeroedge.cli.output import out, print_json, progress_bars
 from aeroedge.compiler.defaults import DEFAULT_TUNING_STEPS
 from aeroedge.core.errors import InputError
@@ -38,10 +38,10 @@ def _say_if_untrained(model: str) -> None:
 
 
 @with_model_options
-def export(model: Model, output: OutputFile, options: Any, weights: Weights = None) -> None:
+def export(model: Model, output: OutputFile, options: Any, weights: Weights = None, replace: Replace = False) -> None:
     """Write a model as plain YOLO-style ONNX. A PyTorch module is checked against its export."""
     with progress_bars() as progress:
-        contract = aeroedge.export(model, output, weights=weights, options=options, progress=progress)
+        contract = aeroedge.export(model, output, weights=weights, options=options, replace=replace, progress=progress)
     head = contract.head
     out.print(
         f"Wrote {output}: {list(contract.input.shape)} in, {[1, 4 + len(head.class_names), head.cell_count]} out."
@@ -58,6 +58,7 @@ def calibrate(
     method: Method = "auto",
     weights: Weights = None,
     max_frames: MaxFrames = DEFAULT_MAX_FRAMES,
+    replace: Replace = False,
 ) -> None:
     """Measure INT8 ranges and save them as a table: JSON, or TensorRT's format if the name ends in .cache."""
     with progress_bars() as progress:
@@ -69,6 +70,7 @@ def calibrate(
             weights=weights,
             options=options,
             max_frames=max_frames,
+            replace=replace,
             progress=progress,
         )
     errors = ", ".join(f"{name} {error}" for name, error in table.errors.items())
@@ -87,6 +89,7 @@ def fine_tune(
     device: Device = "auto",
     weights: Weights = None,
     max_frames: MaxFrames = DEFAULT_MAX_FRAMES,
+    replace: Replace = False,
 ) -> None:
     """Calibrate, then tune the INT8 weights to follow the float model. Build with --calibration on the table."""
     with progress_bars() as progress:
@@ -100,6 +103,7 @@ def fine_tune(
             weights=weights,
             options=options,
             max_frames=max_frames,
+            replace=replace,
             progress=progress,
         )
     before, after = table.tuning_errors or (None, None)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import aeroedge
-from aeroedge.cli.options import ClassMap, Data, Device, RunBackend, choice, groups_of, size_hw_of
+from aeroedge.cli.options import ClassMap, Data, Device, Replace, RunBackend, choice, groups_of, size_hw_of
 from aeroedge.cli.output import out, print_json, print_table, progress_bars
 from aeroedge.core.errors import InputError
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
@@ -28,26 +28,34 @@ def evaluate(
         bool, typer.Option("--robustness", help="Also score in low light, glare, motion blur, rain and fog.")
     ] = False,
     submission: Annotated[
-        Path | None, typer.Option(help="In place of scoring, write VisDrone's result files into this new folder.")
+        Path | None, typer.Option(help="In place of scoring, write VisDrone's result files into this folder.")
     ] = None,
     size: Annotated[str | None, typer.Option(metavar="WxH", help="Run a checkpoint at another input size.")] = None,
     device: Device = "auto",
     backend: RunBackend = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON, from 0 to 1.")] = False,
+    replace: Replace = False,
 ) -> None:
     """Measure accuracy on labelled images."""
     shared = {"split": choice(split), "class_map": groups_of(class_map), "size_hw": size_hw_of(size)}
     shared |= {"device": choice(device), "backend": choice(backend)}
     if submission:
-        if output or robustness or as_json:
-            raise InputError("--submission scores nothing, so -o, --robustness and --json need a command of their own.")
+        if output or robustness or as_json or replace:
+            raise InputError("--submission scores nothing, and takes none of -o, --robustness, --json and --replace.")
         with progress_bars() as progress:
             count = aeroedge.write_submission(model, data, submission, progress=progress, **shared)
         out.print(f"Wrote {count} result files into {submission}.")
         return
     with progress_bars() as progress:
         evaluation = aeroedge.evaluate(
-            model, data, output, confidence=confidence, robustness=robustness, progress=progress, **shared
+            model,
+            data,
+            output,
+            confidence=confidence,
+            robustness=robustness,
+            replace=replace,
+            progress=progress,
+            **shared,
         )
     if as_json:
         print_json(evaluation)

@@ -17,6 +17,7 @@ ClassMap = Annotated[
     str | None, typer.Option("--map", metavar="GROUPS", help="Classes to score: person+pedestrian,car+van,bus")
 ]
 Data = Annotated[Path, typer.Option(help="A dataset's folder: VisDrone, YOLO, COCO or VOC.")]
+Replace = Annotated[bool, typer.Option("--replace", help="Write over files that aeroedge did not make.")]
 Device = Annotated[str, typer.Option(help="For PyTorch: cpu, cuda, or auto for a GPU if there is one.")]
 
 

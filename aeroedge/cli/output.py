@@ -28,7 +28,7 @@ def progress_bars() -> Iterator[Progress]:
     columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn()
     clocks = bars.TimeElapsedColumn(), bars.TimeRemainingColumn()
     tasks: dict[str, bars.TaskID] = {}
-    with bars.Progress(*columns, *clocks, console=err, disable=not err.is_terminal) as display:
+    with bars.Progress(*columns, *clocks, console=err, disable=not err.is_terminal, redirect_stdout=False) as display:
 
         def report(step: str, done: int, total: int | None) -> None:
             if step not in tasks:

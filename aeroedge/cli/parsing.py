@@ -1,7 +1,9 @@
 """Where our command line differs from Typer's own."""
 
+import inspect
 from collections import Counter
-from typing import Any
+from pathlib import Path
+from typing import Any, get_type_hints
 
 from typer.core import TyperCommand, TyperGroup
 
@@ -35,8 +37,10 @@ class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Of two files or folders given to one option, Typer would drop the first and say nothing."""
         flags = Counter(argument.partition("=")[0] for argument in args)
+        assert self.callback
+        annotations = get_type_hints(inspect.unwrap(self.callback))
         for option in self.params:
-            takes_one_path = option.type.name == "path" and not option.multiple
+            takes_one_path = annotations.get(option.name or "") in (Path, Path | None)
             if takes_one_path and sum(flags[flag] for flag in option.opts if flag.startswith("-")) > 1:
                 raise InputError(f"{option.opts[0]} is given more than once, and takes one path. Keep one of them.")
         return super().parse_args(ctx, args)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import aeroedge
-from aeroedge.cli.options import BuildBackend, Data, Device, choice, size_hw_of
+from aeroedge.cli.options import BuildBackend, Data, Device, Replace, choice, size_hw_of
 from aeroedge.cli.output import err, out, print_json, print_table, progress_bars
 from aeroedge.core.errors import InputError
 
@@ -81,7 +81,13 @@ def train(
         )
     if scored := [point for point in run.history if point.map50_95 is not None]:
         best = max(reversed(scored), key=lambda point: point.map50_95 or 0)
-        out.print(f"Best: mAP50 {best.map50:.1%}, mAP50-95 {best.map50_95:.1%}, at epoch {best.epoch:g}.")
+        if run.start_scores and run.start_scores[1] > (best.map50_95 or 0):
+            out.print(
+                f"Training did not help: mAP50-95 began at {run.start_scores[1]:.1%}, and was {best.map50_95:.1%} at "
+                f"best. So {run.best.name} holds the starting weights. Train for longer, or lower the learning_rate."
+            )
+        else:
+            out.print(f"Best: mAP50 {best.map50:.1%}, mAP50-95 {best.map50_95:.1%}, at epoch {best.epoch:g}.")
         out.print(f"The curves are in {run.best.parent}. Next: aeroedge build-engine {quote(str(run.best))}")
 
 
@@ -104,12 +110,13 @@ def _print_point(point: "Point") -> None:
 def demo(
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to fill.")] = Path("aeroedge-demo"),
     backend: BuildBackend = "auto",
+    replace: Replace = False,
 ) -> None:
     """Build the starter in float and INT8, and try both on a generated flight. Needs no network or data."""
     from aeroedge.workflows.demo import CAVEAT
 
     with progress_bars() as progress:
-        result = aeroedge.demo(output, backend=choice(backend), progress=progress)
+        result = aeroedge.demo(output, backend=choice(backend), replace=replace, progress=progress)
     print_table(result.table, text_columns=2)
     out.print(f"{CAVEAT}\nOpen {result.video} and {result.report}. The table is in {result.results}.")
     out.print(f"On your own footage: aeroedge detect {quote(str(output / 'float'))} VIDEO --video out.mp4")

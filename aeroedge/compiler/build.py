@@ -63,6 +63,8 @@ def build_engine(
     output = Path(output or (model if rebuilt else Path("engines") / name))
     recover_folder(output)
     check_output(output, model)
+    if class_map and not val:
+        raise InputError("--map names the classes to score, so it needs --val.")
     options = options or ModelOptions()
     keywords = {
         "backend": backend,

@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from aeroedge.compiler.targets.plan_builder import cache_folder
 from aeroedge.core.errors import DeviceError, EngineError, InputError, ModelError
 from aeroedge.core.files import whole_file
 from aeroedge.core.notices import listening
+from aeroedge.runtime.machine import cache_folder
 
 FAILED_LOG = "failed-build.log"
 

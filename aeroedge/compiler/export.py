@@ -10,7 +10,8 @@ from aeroedge.compiler.graphs import add_node
 from aeroedge.compiler.importing.options import ModelOptions, metadata_of, write_metadata
 from aeroedge.compiler.importing.source import Source, load_source
 from aeroedge.core.contract import Contract
-from aeroedge.core.files import refuse_overwriting, whole_file
+from aeroedge.core.files import whole_file
+from aeroedge.core.overwriting import EXPORT, check_outputs
 from aeroedge.core.progress import Progress, silent
 
 _OURS = "aeroedge/decode/"
@@ -22,13 +23,14 @@ def export(
     *,
     weights: str | Path | None = None,
     options: ModelOptions | None = None,
+    replace: bool = False,
     progress: Progress = silent,
 ) -> Contract:
     """Write `model` with one output, (1, 4 + classes, cells): centre x, centre y, width and height, then scores.
 
     A PyTorch module is always checked against its export.
     """
-    refuse_overwriting(Path(output), [model, weights])
+    check_outputs([(Path(output), EXPORT)], [model, weights], replace)
     with whole_file(Path(output)) as draft:
         source = load_source(model, weights, options, progress)
         draft.write_bytes(_with_yolo_output(source).SerializeToString())

@@ -11,9 +11,11 @@ from aeroedge.compiler.importing.source import Source
 from aeroedge.compiler.int8.layers import learned_convolutions
 from aeroedge.core.errors import EngineError, InputError, ModelError
 from aeroedge.core.manifest import FILE_NAMES, MANIFEST, MODEL, PREPARED, SOURCE, TABLE, EngineFolder
+from aeroedge.core.overwriting import check_places
 
 
 def check_output(output: Path, model: str | Path) -> None:
+    check_places([], [output])
     is_engine = (output / MANIFEST).is_file() and any((output / name).is_file() for name in (SOURCE, MODEL))
     if output.exists() and not is_engine and not (output.is_dir() and not any(output.iterdir())):
         raise InputError(f"{output} exists and is not an engine folder. Give -o a new or empty folder.")

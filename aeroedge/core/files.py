@@ -4,7 +4,7 @@ import errno
 import hashlib
 import os
 import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
@@ -109,7 +109,8 @@ def _flush(path: Path) -> None:
 @contextmanager
 def whole_file(target: Path) -> Iterator[Path]:
     """Yield a path to write; it becomes `target` only if the block succeeds."""
-    refuse_non_file(target)
+    if target.exists() and not target.is_file():
+        raise InputError(f"{target} is a folder or a device, and a file is needed. Give a file name.")
     target = target.resolve()
     with _scratch_beside(target) as scratch:
         draft = scratch / target.name
@@ -143,14 +144,11 @@ def whole_folder(target: Path, owned: Collection[str]) -> Iterator[Path]:
         sync_folder(target.parent)  # before the old folder is deleted
 
 
-def refuse_non_file(target: Path) -> None:
-    if target.exists() and not target.is_file():
-        raise InputError(f"{target} is a folder or a device, and a file is needed. Give a file name.")
-
-
-def refuse_overwriting(output: Path, inputs: Iterable[str | Path | None]) -> None:
-    if output.resolve() in {Path(path).resolve() for path in inputs if path}:
-        raise InputError(f"Writing {output} would overwrite another file of this same job. Choose another name.")
+@contextmanager
+def reserved(target: Path) -> Iterator[None]:
+    """Refuse other jobs that would write `target`, for one that puts it in place by itself."""
+    with _scratch_beside(target.resolve()):
+        yield
 
 
 def sha256_of(path: Path) -> str:

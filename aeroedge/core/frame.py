@@ -9,8 +9,9 @@ from typing import Any, Literal
 import numpy as np
 
 from aeroedge.core.errors import InputError
+from aeroedge.core.stretch import Stretcher
 
-PixelFormat = Literal["bgr", "rgb", "bgrx", "nv12", "i420"]
+PixelFormat = Literal["bgr", "rgb", "bgrx", "gray", "nv12", "i420"]
 ColorMatrix = Literal["bt601", "bt709"]
 
 MAX_SIDE = 32768
@@ -21,9 +22,11 @@ CHANNELS: dict[str, tuple[tuple[int, int], ...]] = {
     "bgr": ((0, 2), (0, 1), (0, 0)),
     "rgb": ((0, 0), (0, 1), (0, 2)),
     "bgrx": ((0, 2), (0, 1), (0, 0)),
+    "gray": ((0, 0), (0, 0), (0, 0)),
     "nv12": ((0, 0), (1, 0), (1, 1)),
     "i420": ((0, 0), (1, 0), (2, 0)),
 }
+_STACKED_YUV_SHAPES = {(720, 640), (1080, 1280), (1620, 1920), (3240, 3840)}  # VGA, 720p, 1080p and 4K
 _RED_BLUE_WEIGHTS = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722)}
 
 
@@ -70,15 +73,29 @@ class Frame:
         return replace(self, planes=planes)
 
 
-def as_frame(image: Any) -> Frame:
-    """A Frame, or a BGR array as one. `rgb[..., ::-1]` is turned back, since copying such a view is slow."""
+def as_frame(image: Any, stretch: Stretcher | None = None) -> Frame:
+    """A Frame, or a BGR or grey array as one. Raw grey goes through `stretch`, or else is stretched by itself."""
     if isinstance(image, Frame):
         return image
     if image is None or isinstance(image, str | Path):
         raise InputError(f"The image is {image!r}, and pixels are needed. aeroedge.open_source(path) reads files.")
-    if isinstance(image, np.ndarray) and image.shape[2:] == (3,) and image.strides[2] == -1:
-        return Frame((image[..., ::-1],), "rgb")
+    shape = tuple(getattr(image, "shape", ()))
+    if len(shape) == 2 or shape[2:] == (1,):
+        return _grey_frame(image if len(shape) == 2 else image[:, :, 0], stretch)
+    if isinstance(image, np.ndarray) and shape[2:] == (3,) and image.strides[2] == -1:
+        return Frame((image[..., ::-1],), "rgb")  # turned back, since copying such a view is slow
     return Frame((image,))
+
+
+def _grey_frame(image: Any, stretch: Stretcher | None) -> Frame:
+    if isinstance(image, np.ndarray) and image.dtype.kind in "iuf" and image.itemsize > 1 and image.size:
+        return Frame(((stretch or Stretcher())(image),), "gray")
+    if tuple(image.shape) in _STACKED_YUV_SHAPES:
+        raise InputError(
+            f"The frame has shape {tuple(image.shape)}, which is that of NV12 or I420 in one array. Pass its planes, "
+            "as in Frame((luma, chroma), 'nv12'); or, if it is grey, Frame((image,), 'gray')."
+        )
+    return Frame((image,), "gray")
 
 
 @lru_cache(maxsize=64)
@@ -92,6 +109,8 @@ def plane_shapes(pixel_format: str, size_hw: tuple[int, int]) -> tuple[tuple[int
             return ((height, width, 3),)
         case "bgrx":
             return ((height, width, 4),)
+        case "gray":
+            return (size_hw,)
         case "nv12":
             return (size_hw, (*half, 2))
         case "i420":

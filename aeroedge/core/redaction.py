@@ -15,7 +15,7 @@ _BARE_LOGIN = r"(?=[^\s:/@]{1,64}:[^\s:/]\S{0,512}@)"
 _START = re.compile(rf"\s*(?:{_SCHEME}|{_BARE_LOGIN})", re.I)
 # A password may hold spaces, so an address in a sentence runs to the line's last @.
 _IN_A_SENTENCE = re.compile(
-    rf"(?<![\w.])(?:{_SCHEME}|{_BARE_LOGIN})(?:[^\n]{0, 2048}@)?\S*?(?=[.,:;'\")]*(?:\s|$))", re.I
+    rf"(?<![\w.])(?:{_SCHEME}|{_BARE_LOGIN})(?:[^\n]{{0,2048}}@)?\S*?(?=[.,:;'\")]*(?:\s|$))", re.I
 )
 
 _HOST = re.compile(r"(?:[\w.-]*|\[[0-9a-f:.]+\])(?::(?:\d{1,4}|[0-6]\d{4}|PORT))?", re.I)

@@ -22,6 +22,8 @@ class Sample:
     class_id: np.ndarray  # (n,) int32
     is_crowd: np.ndarray  # (n,) bool: COCO's crowds and VOC's difficult objects, which need not be found
     ignored_xyxy: np.ndarray = field(default_factory=NO_BOXES.copy)  # (m, 4): regions where nothing counts
+    boxes_outside: int = 0  # labels that lay wholly outside the image
+    is_turned: bool = False  # by its EXIF
 
     def read(self) -> np.ndarray:
         """(height, width, 3) uint8 BGR."""
@@ -58,6 +60,11 @@ class Dataset:
                 replace(sample, xyxy=sample.xyxy[kept], class_id=class_id[kept], is_crowd=sample.is_crowd[kept])
             )
         return Dataset(self.format, class_names, samples)
+
+
+def joined(first: Dataset, second: Dataset) -> Dataset:
+    names = distinct_names(first.class_names + second.class_names)
+    return Dataset(first.format, names, [*first.with_classes(names).samples, *second.with_classes(names).samples])
 
 
 def name_key(name: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from aeroedge.core.errors import require
 from aeroedge.core.files import whole_file
 from aeroedge.data.formats.yolo import write_labels
-from aeroedge.video.outputs.sinks import write_image
+from aeroedge.video.outputs.pictures import write_image
 
 CLASS_NAMES = ("car", "truck")
 _VEHICLE_LENGTH_WIDTH = np.array([(20, 10), (40, 14)])  # by class, in pixels

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from aeroedge.core.files import whole_file
+from aeroedge.core.overwriting import DRAWN_MARK
 from aeroedge.evaluation.matching import Matches
 from aeroedge.evaluation.scores import RECALLS, Ranking, confusion_matrix
 
@@ -21,7 +22,9 @@ def _chart(path: Path, size_inches: tuple[float, float]) -> Iterator[Axes]:
     with matplotlib.rc_context({"text.parse_math": False}), whole_file(path) as draft:  # a $ in a name stays a $
         figure = Figure(figsize=size_inches, layout="constrained")
         yield figure.subplots()
-        figure.savefig(draft, dpi=120)
+        with draft.open("wb") as file:
+            figure.savefig(file, dpi=120, format="png")
+            file.write(DRAWN_MARK)
 
 
 def draw_pr_curves(path: Path, matches: Sequence[Matches], class_names: Sequence[str]) -> None:

@@ -11,10 +11,12 @@ import numpy as np
 
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import InputError, require
+from aeroedge.core.fixed_options import FixedOptions
 from aeroedge.core.frame import Frame
 from aeroedge.flight.camera import Camera, read_camera
 from aeroedge.flight.photos import read_photo
 from aeroedge.flight.pose import NoPose, Pose
+from aeroedge.video.sources.images import is_photo
 
 if TYPE_CHECKING:
     from aeroedge.flight.mavlink import LivePoses
@@ -25,12 +27,15 @@ _MIN_HEIGHT_M = 1.0
 _log = logging.getLogger("aeroedge")
 
 
-class Locator:
+class Locator(FixedOptions):
     """Sets `latitude` and `longitude`. They are NaN where no position can be trusted, and `failures` counts why.
 
     `pose` is a MAVLink address or a .tlog, which needs `video_start`; without it, frames must be DJI photos.
     `ground_height_m` is the height of the ground in view above the home point.
     """
+
+    camera: Camera | None
+    ground_height_m: float
 
     def __init__(
         self,
@@ -43,15 +48,17 @@ class Locator:
         if not isfinite(ground_height_m):
             raise InputError(f"The ground's height is {ground_height_m}. Give it in metres above home.")
         require("pyproj", "flight")
-        self.camera = read_camera(camera) if isinstance(camera, str | Path) else camera
+        if video_start is not None and not (pose and Path(pose).is_file()):
+            raise InputError("--video-start ties a video to a .tlog, and --pose names no such file. Leave it out.")
+        lens = read_camera(camera) if isinstance(camera, str | Path) else camera
+        self._fix(pose=pose, camera=lens, ground_height_m=ground_height_m, video_start=video_start)
         self.failures: Counter[str] = Counter()  # frames, by cause
-        self._ground_height_m = ground_height_m
         self._poses = _open_poses(str(pose), self.camera, video_start) if pose else None
 
     def __call__(self, frame: Frame, found: Detections) -> Detections:
         try:
             pose, camera = self._view_of(frame)
-            latitude, longitude = on_ground(found.xyxy, frame.size_hw, camera, pose, self._ground_height_m)
+            latitude, longitude = on_ground(found.xyxy, frame.size_hw, camera, pose, self.ground_height_m)
         except NoPose as cause:
             if not self.failures[str(cause)]:
                 _log.warning("No position for frame %d: %s.", frame.index, cause)
@@ -72,7 +79,7 @@ class Locator:
     def _view_of(self, frame: Frame) -> tuple[Pose, Camera]:
         if self._poses and self.camera:
             return self._poses.pose_of(frame), self.camera
-        if frame.time_s is not None or not frame.source:
+        if not (frame.source and is_photo(frame)):
             raise InputError("Only DJI photos carry their own pose. For video, add --pose and --camera.")
         return read_photo(Path(frame.source), self.camera)
 

@@ -35,7 +35,9 @@ class LoggedPoses:
         self._rewind()
 
     def pose_of(self, frame: Frame) -> Pose:
-        if frame.time_s is None or frame.clock_s is not None:
+        if frame.time_s is None:
+            raise InputError(f"{self._path} places frames by their times, and {frame.source or 'this frame'} has none.")
+        if frame.clock_s is not None:
             raise InputError(f"{self._path} can place only a video file. For a live camera, give a MAVLink address.")
         time_s = self._start_s + frame.time_s
         if time_s < self._asked_s - _READ_AHEAD_S:

@@ -7,6 +7,7 @@ they decode DFL do boxes differ, in the last bits, as each has an exponential of
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from numbers import Real
 
 import numpy as np
 
@@ -29,10 +30,14 @@ class DecodeOptions:
 
     def __post_init__(self) -> None:
         for name, value in (("confidence", self.confidence), ("iou", self.iou)):
-            if not 0 <= value <= 1:
-                raise InputError(f"{name} is {value}. It must be from 0 to 1, such as 0.25.")
-        if not 1 <= self.max_detections <= MAX_DETECTIONS_LIMIT:
-            raise InputError(f"max_detections is {self.max_detections}. It must be from 1 to {MAX_DETECTIONS_LIMIT}.")
+            if not (isinstance(value, Real) and 0 <= value <= 1):
+                raise InputError(f"{name} is {value!r}. It must be a number from 0 to 1, such as 0.25.")
+        count = self.max_detections
+        if not (isinstance(count, Real) and 1 <= count <= MAX_DETECTIONS_LIMIT and count == int(count)):
+            raise InputError(
+                f"max_detections is {count!r}. It must be a whole number from 1 to {MAX_DETECTIONS_LIMIT}."
+            )
+        object.__setattr__(self, "max_detections", int(count))  # as from 1e3
 
     @property
     def min_logit(self) -> np.float32:

@@ -30,5 +30,10 @@ def has_nvidia_gpu() -> bool:
     return driver.cuInit(0) not in (_CUDA_ERROR_STUB_LIBRARY, _CUDA_ERROR_NO_DEVICE)
 
 
+def cache_folder() -> Path:
+    """Path.home() would fail for a user who has none."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "aeroedge")  # noqa: PTH111
+
+
 def platform_name() -> str:
     return f"{platform.system()} {platform.machine()}"

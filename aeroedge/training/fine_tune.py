@@ -6,6 +6,7 @@ The model stays as it is. The tuned weights travel in the calibration table, and
 import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from shlex import quote
 
 import msgspec
 import numpy as np
@@ -18,7 +19,7 @@ from aeroedge.compiler.defaults import DEFAULT_TUNING_STEPS
 from aeroedge.compiler.graph_maker import GraphMaker
 from aeroedge.compiler.importing.options import ModelOptions
 from aeroedge.compiler.importing.source import Source
-from aeroedge.compiler.int8.calibration import check_method, measure_table, source_and_frames
+from aeroedge.compiler.int8.calibration import check_method, check_table_output, measure_table, source_and_frames
 from aeroedge.compiler.int8.frames import CalibrationData
 from aeroedge.compiler.int8.layers import describe
 from aeroedge.compiler.int8.qdq import (
@@ -35,7 +36,7 @@ from aeroedge.compiler.int8.sensitivity import ErrorMeter
 from aeroedge.compiler.int8.table import CACHE_SUFFIX, CalibrationTable, TunedLayer, table_bytes
 from aeroedge.core.contract import IMAGES
 from aeroedge.core.errors import InputError
-from aeroedge.core.files import refuse_overwriting, whole_file
+from aeroedge.core.files import whole_file
 from aeroedge.core.prepared import DEFAULT_MAX_FRAMES, GraphKind
 from aeroedge.core.progress import Progress, silent
 from aeroedge.models.detector import choose_device
@@ -59,11 +60,17 @@ def fine_tune(
     weights: str | Path | None = None,
     options: ModelOptions | None = None,
     max_frames: int = DEFAULT_MAX_FRAMES,
+    replace: bool = False,
     progress: Progress = silent,
 ) -> CalibrationTable:
     """As `calibrate`, and then tune the INT8 weights. They are kept only if they do better on held-out frames."""
     output, where = Path(output), choose_device(device)
-    refuse_overwriting(output, [model, data, weights])
+    check_table_output(output, model, data, weights, replace)
+    if Path(data).suffix.lower() in (".yaml", ".yml"):
+        raise InputError(
+            f"{data} describes labelled data, and fine-tune only tunes INT8 weights on plain frames. To teach a model "
+            f"your data, run: aeroedge train {quote(str(model))} --data {quote(str(data))}"
+        )
     check_method(method)
     if steps < 1:
         raise InputError(f"The number of steps is {steps}. It must be 1 or more.")

@@ -49,6 +49,12 @@ class Loop:
             if self.state.done < phase.until:
                 self._run_phase(phase)
 
+    def score_the_start(self) -> None:
+        """Call it before `run`. The starting weights are then the best, until a validation matches them."""
+        self.state.start_scores = scores = self._score()
+        save_state(self.folder, self.state, self.learner.tensors())
+        self._save_checkpoint(BEST, 0, scores)
+
     def _run_phase(self, phase: Phase) -> None:
         state, team, settings = self.state, self.team, self.settings
         step, images_a_step = self.learner.stepper(phase), phase.batch * team.size
@@ -109,18 +115,24 @@ class Loop:
         self._saved_at = time.monotonic()
 
     def _validate(self, point: Point) -> None:
+        to_beat = [earlier.map50_95 or 0 for earlier in self.state.history] + [(self.state.start_scores or (0, 0))[1]]
+        point.map50, point.map50_95 = scores = self._score()
+        for name in (LAST, BEST) if point.map50_95 >= max(to_beat) else (LAST,):
+            self._save_checkpoint(name, point.epoch, scores)
+        write_history(self.folder, self.state.history)
+
+    def _score(self) -> tuple[float, float]:
+        """mAP50 and mAP50-95 of the averaged weights."""
         detect = checkpoint_detector(Checkpoint(self.description, self.learner.averaged), FOR_SCORING, self.team.device)
         try:
-            with torch.backends.cudnn.flags(
-                enabled=True, benchmark=False
-            ):  # too few frames to repay timing its kernels
+            # There are too few frames to repay timing cuDNN's kernels.
+            with torch.backends.cudnn.flags(enabled=True, benchmark=False):
                 scores = score(match_dataset(detect, self.val), self.val.class_names)
         except EngineError as error:
             raise self._diverged() from error
-        is_best = all(scores.map50_95 >= (earlier.map50_95 or 0) for earlier in self.state.history)
-        point.map50, point.map50_95 = round(scores.map50, 5), round(scores.map50_95, 5)
-        training = self.state.job | {"epoch": point.epoch, "map50": point.map50, "map50_95": point.map50_95}
-        checkpoint = Checkpoint(msgspec.structs.replace(self.description, training=training), self.learner.averaged)
-        for name in (LAST, BEST) if is_best else (LAST,):
-            checkpoint.save(self.folder / name)
-        write_history(self.folder, self.state.history)
+        return round(scores.map50, 5), round(scores.map50_95, 5)
+
+    def _save_checkpoint(self, name: str, epoch: float, scores: tuple[float, float]) -> None:
+        training = self.state.job | {"epoch": epoch, "map50": scores[0], "map50_95": scores[1]}
+        description = msgspec.structs.replace(self.description, training=training)
+        Checkpoint(description, self.learner.averaged).save(self.folder / name)

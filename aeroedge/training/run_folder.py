@@ -13,6 +13,7 @@ from torch import Tensor
 
 from aeroedge.core.errors import InputError, ModelError
 from aeroedge.core.files import decode_versioned, whole_file
+from aeroedge.core.overwriting import check_places
 from aeroedge.models.checkpoint import read_tensors, write_tensors
 from aeroedge.training.loss import PARTS
 
@@ -44,13 +45,13 @@ class RunState(msgspec.Struct, kw_only=True):
     recorded_at: float = 0  # the share at the last point
     loss_sums: list[float] = msgspec.field(default_factory=lambda: [0.0] * (len(PARTS) + 1))  # and how many steps
     history: list[Point] = []
+    start_scores: tuple[float, float] | None = None  # the mAP50 and mAP50-95 of a checkpoint, before the first step
 
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """The system lets go of the lock when the process ends, however it does."""
-    if folder.is_file():
-        raise InputError(f"{folder} is a file, and a folder is needed. Give -o a new folder.")
+    check_places([], [folder])
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)

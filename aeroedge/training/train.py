@@ -20,7 +20,7 @@ from aeroedge.core.progress import Progress, silent
 from aeroedge.data import scenes
 from aeroedge.data.dataset import Dataset, ids_by_name
 from aeroedge.data.folder import find_splits, read_for_training
-from aeroedge.data.formats.tree import UNNAMED
+from aeroedge.data.formats.split_names import UNNAMED
 from aeroedge.models.catalog import CATALOG, STARTER, Architecture, checkpoint_path
 from aeroedge.models.checkpoint import Checkpoint, Description
 from aeroedge.models.network import Network
@@ -37,9 +37,10 @@ _FIRST_SCENE_SEED = 1_000_000  # far from the seeds of the demo and the tests
 
 @dataclass(frozen=True)
 class TrainingRun:
-    best: Path  # the checkpoint that scored the highest mAP50-95
+    best: Path  # the checkpoint that scored the highest mAP50-95, the starting one included
     last: Path
     history: list[Point]  # empty in all processes but the first
+    start_scores: tuple[float, float] | None = None  # mAP50 and mAP50-95 before fine-tuning
 
 
 def train(
@@ -97,12 +98,19 @@ def train(
             learner = Learner(network, chosen, team)
             if tensors:
                 learner.restore(tensors)
-            Loop(learner, description, chosen, team, train_set, val_set, folder, state, progress, on_point).run()
+            loop = Loop(learner, description, chosen, team, train_set, val_set, folder, state, progress, on_point)
+            if start and team.leads and not state.steps:
+                progress("Scoring the starting weights", 0, 1)
+                loop.score_the_start()
+                progress("Scoring the starting weights", 1, 1)
+            if state.start_scores and team.leads:
+                on_note("Before training: mAP50 {:.1%}, mAP50-95 {:.1%}.".format(*state.start_scores))
+            loop.run()
         except torch.OutOfMemoryError as error:
             raise DeviceError(
                 f"The GPU has too little memory for a batch of {chosen.batch}. Lower --batch, or give --crop 512."
             ) from error
-    return TrainingRun(folder / BEST, folder / LAST, state.history if team.leads else [])
+    return TrainingRun(folder / BEST, folder / LAST, state.history if team.leads else [], state.start_scores)
 
 
 def _starting_point(model: str | Path) -> Checkpoint | None:

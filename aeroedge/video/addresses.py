@@ -10,9 +10,20 @@ from aeroedge.core.redaction import shown
 
 # A lost packet is waited for this long; packets in order are not held at all. The sender's clock is tied to ours.
 _JITTER = "latency=200 drop-on-latency=true"
-_RTP = "application/x-rtp,media=video,clock-rate=90000,encoding-name="
-_CODECS = {"h264": f"{_RTP}H264", "h265": f"{_RTP}H265"}
-_V4L2_FORMATS = {"raw": "video/x-raw", "mjpeg": "image/jpeg", "h264": "video/x-h264"}
+_RTP = f"application/x-rtp,media=video,clock-rate=90000,encoding-name={{}} ! rtpjitterbuffer {_JITTER}"
+UDP_CODECS = {
+    "h264": _RTP.format("H264"),
+    "h265": _RTP.format("H265"),
+    "jpeg": _RTP.format("JPEG"),
+    "mpegts": "video/mpegts,systemstream=true",
+    "rtp-mpegts": _RTP.format("MP2T"),
+}
+_V4L2_FORMATS = {
+    "raw": "video/x-raw",
+    "mjpeg": "image/jpeg",
+    "h264": "video/x-h264",
+    "y16": "video/x-raw,format=GRAY16_LE",
+}
 _LOGIN = re.compile(r"[^\s:/]*:.*@|[^/?]*@")  # up to the last @, as passwords often hold one
 _FORMS = "csi://0, /dev/video0, rtsp://HOST/PATH, udp://:5600 or gst:PIPELINE"
 
@@ -22,11 +33,16 @@ class Address:
     pipeline: str = field(repr=False)  # it ends in raw video
     properties: dict[str, object] = field(default_factory=dict, repr=False)  # of the element named source
     is_remote: bool = False
+    guesses_codec: bool = False  # it is UDP, and no codec was named
 
     @property
-    def ends_in_rgb(self) -> bool:
-        """As pipelines written for OpenCV do. A Jetson's converter takes no pixels of three bytes."""
-        return bool(re.search(r"format=(\(string\))?(BGR|RGB)\b[^!]*$", self.pipeline))
+    def is_udp(self) -> bool:
+        return self.pipeline.startswith("udpsrc name=source") and self.is_remote
+
+    @property
+    def bypasses_nvmm(self) -> bool:
+        """A Jetson's converter takes neither 16-bit grey, nor the three-byte pixels of pipelines written for OpenCV."""
+        return bool(re.search(r"format=(\(string\))?(BGR|RGB|GRAY16_[LB]E)\b[^!]*(! decodebin)?$", self.pipeline))
 
 
 def is_camera(source: str | Path) -> bool:
@@ -37,7 +53,7 @@ def _is_video_device(text: str) -> bool:
     return text.startswith(("/dev/video", "/dev/v4l/"))
 
 
-def parse_address(text: str, on_jetson: bool) -> Address:
+def parse_address(text: str, on_jetson: bool, udp_codec: str = "h264") -> Address:
     scheme, _, rest = ("v4l2:" * _is_video_device(text) + text.strip()).partition(":")
     scheme = scheme.lower()
     if scheme == "gst":
@@ -62,13 +78,13 @@ def parse_address(text: str, on_jetson: bool) -> Address:
             )
         if scheme in ("udp", "rtp") and options.keys() <= {"codec"}:
             host, port = host_and_port(text)
-            head = f"udpsrc name=source buffer-size=4000000 ! {_CODECS[options.get('codec', 'h264')]}"
-            return Address(f"{head} ! rtpjitterbuffer {_JITTER} ! decodebin", {"address": host, "port": port}, True)
+            head = f"udpsrc name=source buffer-size=4000000 ! {UDP_CODECS[options.get('codec', udp_codec)]}"
+            return Address(f"{head} ! decodebin", {"address": host, "port": port}, True, "codec" not in options)
     except (ValueError, KeyError):
         pass
     raise InputError(
         f"{shown(text)} is no camera address. Give {_FORMS}. The first two take ?width=1920&height=1080&fps=30, "
-        f"/dev/video also format={'|'.join(_V4L2_FORMATS)}, and udp takes ?codec={'|'.join(_CODECS)}."
+        f"/dev/video also format={'|'.join(_V4L2_FORMATS)}, and udp takes ?codec={'|'.join(UDP_CODECS)}."
     )
 
 

@@ -1,10 +1,10 @@
 """`aeroedge benchmark`: from engines, or earlier reports, to a report."""
 
+import dataclasses
 import shlex
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 from aeroedge.benchmark.defaults import DEFAULT_CALLS, DEFAULT_CAMERA_FPS, DEFAULT_SECONDS
@@ -17,6 +17,7 @@ from aeroedge.core.errors import InputError
 from aeroedge.core.files import as_utf8, whole_file
 from aeroedge.core.frame import Frame, as_frame
 from aeroedge.core.manifest import MANIFEST, EngineFolder
+from aeroedge.core.overwriting import BENCHMARK, check_outputs
 from aeroedge.core.progress import Progress, silent
 from aeroedge.data.folder import read_dataset
 from aeroedge.data.scenes import generate_flight
@@ -44,6 +45,7 @@ def benchmark_engines(
     min_fps: float | None = None,
     max_p99_ms: float | None = None,
     max_watts: float | None = None,
+    replace: bool = False,
     progress: Progress = silent,
 ) -> Report:
     """Measure engine folders side by side, and write report.html, report.md and report.json into `output`.
@@ -64,8 +66,9 @@ def benchmark_engines(
     ]:
         if value is not None and not 0 < value <= most:
             raise InputError(f"{name} is {value}. It must be above 0, and at most {most:,.0f}.")
-    if Path(output).is_file():
-        raise InputError(f"{output} is a file, and a folder is needed for the report's three files.")
+    if class_map and not data:
+        raise InputError("--map names the classes to score, so it needs --data.")
+    check_outputs([(Path(output, name), BENCHMARK) for name in FILE_NAMES], [source, tegrastats], replace)
     runs = [
         run for path in paths if _is_report(path) for run in read_report(path / JSON if path.is_dir() else path).runs
     ]
@@ -111,7 +114,7 @@ def _frames(source: str | Path | None, data: str | Path | None) -> tuple[list[Fr
     """They are held in memory, so that reading files is no part of any time."""
     if source or data:
         footage = open_files(source) if source else Images(tuple(one.path for one in read_dataset(data or "").samples))
-        frames = [replace(frame.copied(), source=None) for frame in footage.sample(_FRAMES)]
+        frames = [dataclasses.replace(frame.copied(), source=None) for frame in footage.sample(_FRAMES)]
         origin = f"from {as_utf8(Path(source or data or '').resolve().name)}"
     else:
         frames = [as_frame(scene.image) for scene in generate_flight(_FRAMES, _GENERATED_HW, seed=0)]

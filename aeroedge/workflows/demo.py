@@ -5,18 +5,19 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Literal
 
-from aeroedge.benchmark.pages import PAGE
+from aeroedge.benchmark.pages import FILE_NAMES, PAGE
 from aeroedge.benchmark.report import Run
 from aeroedge.compiler.build import build_engine
 from aeroedge.compiler.export import export
 from aeroedge.core.errors import InputError, require
 from aeroedge.core.files import whole_file
 from aeroedge.core.manifest import EngineFolder
+from aeroedge.core.overwriting import BENCHMARK, DEMO_TABLE, EXPORT, JSON_LINES, VIDEO, check_outputs
 from aeroedge.core.prepared import Backend
 from aeroedge.core.progress import Progress, silent
 from aeroedge.data.scenes import generate_flight, write_scenes
 from aeroedge.models.catalog import STARTER
-from aeroedge.video.outputs.sinks import video_sink
+from aeroedge.video.outputs.ffmpeg_encoder import write_video
 from aeroedge.workflows.benchmarking import benchmark_engines
 from aeroedge.workflows.detect import detect
 
@@ -24,6 +25,7 @@ FLIGHT_HW, FLIGHT_FRAMES, FLIGHT_SEED = (576, 1024), 60, 0
 CAVEAT = "Measured on generated scenes, which are far easier than real footage."
 _SCENES, _TIMED_CALLS = 12, 10
 _RESULTS = "results.md"
+_FILES = ("starter.onnx", "flight.mp4", "detected.mp4", "detected.jsonl")
 
 
 @dataclass(frozen=True)
@@ -35,43 +37,53 @@ class DemoResult:
 
 
 def demo(
-    output: str | Path = "aeroedge-demo", *, backend: Backend | Literal["auto"] = "auto", progress: Progress = silent
+    output: str | Path = "aeroedge-demo",
+    *,
+    backend: Backend | Literal["auto"] = "auto",
+    replace: bool = False,
+    progress: Progress = silent,
 ) -> DemoResult:
     """Export the starter, build it in float and INT8, score and time both, and annotate a generated flight."""
     folder = Path(output)
     scenes = folder / "generated-scenes"
     if folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not scenes.is_dir()):
         raise InputError(f"{folder} holds other files, which the demo might replace. Give -o a new or empty folder.")
+    model, flight, video, lines_file = (folder / name for name in _FILES)
+    files = [
+        (model, EXPORT),
+        (flight, VIDEO),
+        (video, VIDEO),
+        (lines_file, JSON_LINES),
+        (folder / _RESULTS, DEMO_TABLE),
+    ]
+    check_outputs([*files, *((folder / name, BENCHMARK) for name in FILE_NAMES)], (), replace)
     for module in ("torch", "PIL"):
         require(module, "train")
     for name, first_seed in (("calibration", 100), ("val", 200)):
         write_scenes(scenes / name, _SCENES, FLIGHT_HW, first_seed)
-    model = folder / "starter.onnx"
-    export(STARTER, model, progress=_under("Exporting", progress))
+    export(STARTER, model, replace=replace, progress=_under("Exporting", progress))
     engines = [
-        build_engine(model, folder / "float", backend=backend, replace=True, progress=_under("Float", progress)),
+        build_engine(model, folder / "float", backend=backend, replace=replace, progress=_under("Float", progress)),
         build_engine(
             model,
             folder / "int8",
             precision="int8",
-            replace=True,
+            replace=replace,
             backend=backend,
             head="dense",  # a sparse one would be sized for these scenes, and not for the user's footage
             calibration=scenes / "calibration",
             progress=_under("INT8", progress),
         ),
     ]
-    flight, video = folder / "flight.mp4", folder / "detected.mp4"
-    with video_sink(flight, Fraction(30)) as write:
-        for scene in generate_flight(FLIGHT_FRAMES, FLIGHT_HW, FLIGHT_SEED):
-            write(scene.image, None)
-    detect(engines[0].path, flight, video=video, jsonl=folder / "detected.jsonl", progress=progress)
+    write_video(flight, (one.image for one in generate_flight(FLIGHT_FRAMES, FLIGHT_HW, FLIGHT_SEED)), Fraction(30))
+    detect(engines[0].path, flight, video=video, jsonl=lines_file, replace=replace, progress=progress)
     report = benchmark_engines(
         [engine.path for engine in engines],
         folder,
         data=scenes / "val",
         calls=_TIMED_CALLS,
         seconds=1,
+        replace=replace,
         progress=progress,
     )
     table = _table(report.runs[0], engines)

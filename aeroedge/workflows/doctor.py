@@ -7,6 +7,7 @@ from pathlib import Path
 
 from aeroedge.core.errors import AeroEdgeError, first_line
 from aeroedge.core.files import as_utf8, whole_file
+from aeroedge.core.overwriting import DIAGNOSIS, check_outputs
 from aeroedge.core.prepared import Backend
 from aeroedge.runtime import machine
 from aeroedge.runtime.backends.select import check_backend
@@ -22,11 +23,13 @@ def doctor(
     report: str | Path | None = None,
     *,
     backend: Backend | None = None,
+    replace: bool = False,
     on_finding: Callable[[str, Finding], None] = lambda *_: None,
 ) -> dict[str, Finding]:
     """Each check's finding, by name. `report` is written before each check too, in case a driver brings Python down."""
     backend = backend or ("tensorrt" if machine.has_nvidia_gpu() else "onnxruntime")
     check_backend(backend)
+    check_outputs([(Path(report), DIAGNOSIS)] if report else [], (), replace)
     findings: dict[str, Finding] = {}
     with tempfile.TemporaryDirectory() as scratch:
         self_test = SelfTest(Path(scratch), backend).checks()

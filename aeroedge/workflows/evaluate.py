@@ -9,6 +9,7 @@ import numpy as np
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import InputError, require
 from aeroedge.core.files import to_json, whole_file
+from aeroedge.core.overwriting import EVALUATION, PICTURE, check_outputs
 from aeroedge.core.prepared import Backend
 from aeroedge.core.progress import Progress, silent
 from aeroedge.data.corruptions import CORRUPTIONS, Corruption
@@ -18,12 +19,14 @@ from aeroedge.evaluation.classes import Groups, map_classes
 from aeroedge.evaluation.matching import Matches
 from aeroedge.evaluation.scores import FOR_SCORING, Detect, Scores, match_dataset, score
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
-from aeroedge.video.outputs.sinks import write_image
+from aeroedge.video.outputs.pictures import write_drawn
 from aeroedge.workflows.subject import Subject, open_subject
 
 FORMAT_VERSION = 1
 REPORT = "evaluation.json"
 _WORST_FRAMES = 6
+_CURVES, _CONFUSION = "pr_curves.png", "confusion.png"
+_FRAME_PICTURES = [f"{kind}_{rank}.jpg" for kind in ("worst", "heat") for rank in range(1, _WORST_FRAMES + 1)]
 
 
 class Evaluation(Scores, frozen=True, kw_only=True):
@@ -48,6 +51,7 @@ def evaluate(
     size_hw: tuple[int, int] | None = None,
     device: str = "auto",
     backend: Backend | None = None,
+    replace: bool = False,
     progress: Progress = silent,
 ) -> Evaluation:
     """Score an engine folder, a checkpoint or `starter`. The folder `output` gets the report and the pictures.
@@ -59,8 +63,8 @@ def evaluate(
         raise InputError(f"confidence is {confidence}. It must be from {FOR_SCORING.confidence} to 1, such as 0.25.")
     if output:
         require("matplotlib", "evaluate")
-        if Path(output).is_file():
-            raise InputError(f"{output} is a file, and a folder is needed for the report and its pictures.")
+        pictures = [(Path(output, name), PICTURE) for name in (_CURVES, _CONFUSION, *_FRAME_PICTURES)]
+        check_outputs([(Path(output, REPORT), EVALUATION), *pictures], (), replace)
     dataset = read_dataset(data, split)
     labelled = {dataset.class_names[row]: row for row in np.flatnonzero(dataset.object_counts).tolist()}
     with open_subject(model, size_hw, device, backend) as subject:
@@ -104,15 +108,14 @@ def _write_pictures(
 ) -> None:
     from aeroedge.evaluation import charts, overlays
 
-    charts.draw_pr_curves(folder / "pr_curves.png", matches, class_names)
-    charts.draw_confusion(folder / "confusion.png", matches, class_names, confidence)
-    for rank in range(1, _WORST_FRAMES + 1):  # an earlier report may have had more of them
-        for kind in ("worst", "heat"):
-            (folder / f"{kind}_{rank}.jpg").unlink(missing_ok=True)
+    charts.draw_pr_curves(folder / _CURVES, matches, class_names)
+    charts.draw_confusion(folder / _CONFUSION, matches, class_names, confidence)
+    for name in _FRAME_PICTURES:  # an earlier report may have had more of them
+        (folder / name).unlink(missing_ok=True)
     network = subject.load_network() if subject.contract.head.strides else None
     for rank, frame in enumerate(overlays.worst_frames(matches, confidence, _WORST_FRAMES), 1):
-        write_image(folder / f"worst_{rank}.jpg", overlays.draw_errors(frame, confidence))
+        write_drawn(folder / f"worst_{rank}.jpg", overlays.draw_errors(frame, confidence))
         if network:
             image = frame.sample.read()
             heat = overlays.class_activation(network, subject.contract, image)
-            write_image(folder / f"heat_{rank}.jpg", overlays.draw_heat(image, heat))
+            write_drawn(folder / f"heat_{rank}.jpg", overlays.draw_heat(image, heat))

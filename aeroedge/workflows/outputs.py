@@ -1,133 +1,123 @@
-"""Where `detect` puts its results. From files they appear whole at the end; from a camera they grow as it runs."""
+"""The one stack of outputs. Each has a writer on a thread of its own, and grows as the frames come.
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
-from fractions import Fraction
-from functools import partial
+From a camera they grow under their own names. From files they grow under partial names, and take their own when the
+job is complete, so that neither an earlier result nor the work so far is ever lost.
+"""
+
+import shutil
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from aeroedge.core.detections import Detections
-from aeroedge.core.files import make_parent, refuse_non_file, refuse_overwriting
+from aeroedge.core.files import make_parent, reserved
 from aeroedge.core.frame import Frame
+from aeroedge.core.notices import warn
 from aeroedge.core.stamp import Stamp
 from aeroedge.flight.geojson import GeoJsonWriter
 from aeroedge.video.outputs.background import Background, Writer
-from aeroedge.video.outputs.draw import annotate
-from aeroedge.video.outputs.encoder import VideoStream, rtp_target
-from aeroedge.video.outputs.growing import GrowingJsonl
-from aeroedge.video.outputs.sinks import check_video_name, jsonl_sink, video_sink, write_image
+from aeroedge.video.outputs.lines import LinesFile, LinesPipe
+from aeroedge.video.outputs.pictures import AnnotatedPictures
+from aeroedge.video.outputs.videos import AnnotatedVideo
+from aeroedge.video.sources.folders import files_under
+from aeroedge.video.sources.opening import FrameSource
+from aeroedge.workflows.destinations import Destination, PictureNames, check_destinations, on_disk, with_free_names
 
 _WAITING_RESULTS, _WAITING_PICTURES = 1024, 3
-Sink = Callable[[Frame, Stamp, Detections], object]
 
 
-@dataclass
 class Outputs:
-    """`paths` may hold jsonl, geojson, video and images."""
+    """Making one refuses whatever could not be written later. `files` is None for a camera."""
 
-    paths: dict[str, Path]
-    rtp: str | None
-    backgrounds: list[Background] = field(default_factory=list)
+    def __init__(
+        self,
+        destinations: Sequence[Destination],
+        source: str | Path,
+        files: FrameSource | None,
+        inputs: Iterable[str | Path | None],
+        replace: bool,
+    ) -> None:
+        self._files, self._names = files, PictureNames(Path(source) if files else None)
+        self._destinations, self._replaces = destinations, bool(files or replace)
+        check_destinations(self._named(), self._names, files.files if files else (), inputs, replace)
+        self.backgrounds: list[Background] = []
+        self.lacks_frames = False  # set it to keep the partial names
+        self.written: list[str] = []
+        self._lossless = True
+        self._reservations, self._writers = ExitStack(), ExitStack()
 
-    @classmethod
-    def of(cls, inputs: Sequence[str | Path | None], **targets: str | Path | None) -> "Outputs":
-        """Refuses now what could not be written later."""
-        rtp = str(targets.pop("video")) if "://" in str(targets["video"]) else None
-        paths = {kind: Path(target) for kind, target in targets.items() if target}
-        if rtp:
-            rtp_target(rtp)
-        if "video" in paths:
-            check_video_name(paths["video"])
-        files = [path for kind, path in paths.items() if kind != "images"]
-        for at, path in enumerate(files):
-            refuse_overwriting(path, [*inputs, *files[:at]])
-            refuse_non_file(path)
-        return cls(paths, rtp)
+    def __enter__(self) -> "Outputs":
+        with ExitStack() as reservations:
+            for one, path in on_disk(self._destinations) if self._files else ():
+                reservations.enter_context(reserved(one.partial if one.option == "images" else path))
+            self._reservations = reservations.pop_all()
+        return self
 
-    @contextmanager
-    def whole(self, names: Sequence[str], root: Path, fps: Fraction | None) -> Iterator[list[Sink]]:
-        """Annotated images are named after their places under `root`, or after the video that it is."""
-        sinks: list[Sink] = []
-        with ExitStack() as owner:
-            if path := self.paths.get("jsonl"):
-                write_line = owner.enter_context(jsonl_sink(path, names))
-                sinks.append(lambda _, stamp, found: write_line(stamp, found))
-            if path := self.paths.get("geojson"):
-                features = owner.enter_context(closing(GeoJsonWriter(path, names)))
-                sinks.append(lambda _, stamp, found: features.write(stamp, found))
-            if path := self.paths.get("video"):
-                write_video = owner.enter_context(video_sink(path, fps))
-                sinks.append(lambda frame, _, found: write_video(annotate(frame, found, names), frame.time_s))
-            if path := self.paths.get("images"):
-                write_picture = _Pictures(path, root, names).write
-                sinks.append(lambda frame, _, found: write_picture(frame, found))
-            if self.rtp:
-                sinks.append(self._drawing(owner, self.rtp, _Video(self.rtp, names), lossless=True))
-            yield sinks
-            if "geojson" in self.paths:
-                features.finish()
+    def start(self, class_names: Sequence[str], lossless: bool) -> None:
+        """Call it once there is a result, so that a job which never gets one leaves nothing."""
+        self._lossless, self._destinations = lossless, self._named()
+        for one in self._destinations:
+            place = one.target if isinstance(one.target, str) else self._cleared_place(one)
+            writer = self._writer(one.option, place, class_names)
+            capacity = _WAITING_PICTURES if writer.draws else _WAITING_RESULTS
+            background = Background(str(one.target), writer, capacity, lossless)
+            self.backgrounds.append(self._writers.enter_context(closing(background)))
 
-    @contextmanager
-    def growing(self, names: Sequence[str], lossless: bool) -> Iterator[list[Sink]]:
-        self._avoid_existing()
-        sinks: list[Sink] = []
-        with ExitStack() as owner:
-            for kind, path in self.paths.items():
-                make_parent(path)
-                if kind in ("jsonl", "geojson"):
-                    writer = GrowingJsonl(path, names) if kind == "jsonl" else GeoJsonWriter(path, names)
-                    sinks.append(partial(_offer_result, self._start(owner, path, writer, _WAITING_RESULTS, lossless)))
-                else:
-                    drawer = _Video(path, names) if kind == "video" else _Pictures(path, Path("frame"), names)
-                    sinks.append(self._drawing(owner, path, drawer, lossless))
-            if self.rtp:
-                sinks.append(self._drawing(owner, self.rtp, _Video(self.rtp, names), lossless))
-            yield sinks
+    def write(self, frame: Frame, stamp: Stamp, found: Detections) -> None:
+        for background in self.backgrounds:
+            if not background.draws:
+                background.offer(lambda: (stamp, found))
+            else:  # a camera needs its buffer back
+                background.offer(lambda: (frame if self._files else frame.copied(), found))
 
-    def _avoid_existing(self) -> None:
-        """All get one number if any exists: a service that restarts must not overwrite the flight so far."""
-        given, numbers = self.paths, itertools.count(2)
-        while any(any(path.iterdir()) if path.is_dir() else path.exists() for path in self.paths.values()):
-            number = next(numbers)
-            self.paths = {
-                kind: path.resolve().with_stem(f"{path.resolve().stem}-{number}") for kind, path in given.items()
-            }
+    @property
+    def cannot_go_on(self) -> bool:
+        """A live camera's frames come only once, so its other outputs go on whatever happens to one."""
+        if self._lossless:
+            return any(one.failure for one in self.backgrounds)
+        return bool(self.backgrounds) and all(one.has_no_reader for one in self.backgrounds)
 
-    def _drawing(self, owner: ExitStack, target: Path | str, writer: Writer, lossless: bool) -> Sink:
-        background = self._start(owner, target, writer, _WAITING_PICTURES, lossless)
-        return lambda frame, _, found: background.offer(lambda: (frame.copied(), found))
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        with self._reservations:
+            self._writers.close()
+            kept = on_disk(self._destinations[: len(self.backgrounds)])
+            is_complete = not (error_type or self.lacks_frames or any(one.failure for one in self.backgrounds))
+            if self._files and is_complete:
+                for one, path in kept:
+                    _give_its_name(one.partial, path)
+            is_partial = self._files and not is_complete
+            places = [one.partial if is_partial else path for one, path in kept]
+            self.written = [str(place) for place in places if place.exists()]
+            if error_type and self.written:
+                warn(f"Stopped early. The results so far are in {', '.join(self.written)}.")
 
-    def _start(self, owner: ExitStack, target: Path | str, writer: Writer, capacity: int, lossless: bool) -> Background:
-        self.backgrounds.append(owner.enter_context(closing(Background(str(target), writer, capacity, lossless))))
-        return self.backgrounds[-1]
+    def _named(self) -> Sequence[Destination]:
+        return self._destinations if self._replaces else with_free_names(self._destinations)
 
+    def _cleared_place(self, one: Destination) -> Path:
+        place = one.partial if self._files else Path(one.target)
+        make_parent(place)
+        if self._replaces and place.is_file():
+            place.unlink()
+        elif self._files and place.is_dir():
+            shutil.rmtree(place)
+        return place
 
-def _offer_result(background: Background, _: Frame, stamp: Stamp, found: Detections) -> None:
-    background.offer(lambda: (stamp, found))
-
-
-class _Video(VideoStream):
-    def __init__(self, target: Path | str, class_names: Sequence[str]) -> None:
-        super().__init__(target)
-        self._class_names = class_names
-
-    def write(self, frame: Frame, found: Detections) -> None:
-        self.encode(annotate(frame, found, self._class_names), frame.time_s)
+    def _writer(self, option: str, place: Path | str, class_names: Sequence[str]) -> Writer:
+        if option == "jsonl":
+            return LinesPipe(place, class_names) if isinstance(place, str) else LinesFile(place, class_names)
+        if option == "geojson":
+            return GeoJsonWriter(Path(place), class_names)
+        if option == "images":
+            return AnnotatedPictures(Path(place), self._names, class_names)
+        return AnnotatedVideo(place, class_names, self._files.fps if self._files else None, of_camera=not self._files)
 
 
-class _Pictures(Writer):
-    def __init__(self, folder: Path, root: Path, class_names: Sequence[str]) -> None:
-        self._folder, self._root, self._class_names = folder, root, class_names
-
-    def write(self, frame: Frame, found: Detections) -> None:
-        is_photo = frame.time_s is None and self._root.exists()
-        name = (
-            image_place(Path(str(frame.source)), self._root) if is_photo else f"{self._root.stem}_{frame.index:06}.jpg"
-        )
-        write_image(self._folder / name, annotate(frame, found, self._class_names))
-
-
-def image_place(image: Path, root: Path) -> Path:
-    return image.relative_to(root if root.is_dir() else root.parent)
+def _give_its_name(partial: Path, target: Path) -> None:
+    if not partial.is_dir():
+        partial.replace(target.resolve())
+        return
+    for picture in files_under(partial):
+        make_parent(place := target / picture.relative_to(partial))
+        picture.replace(place)
+    shutil.rmtree(partial)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from aeroedge.core.errors import InputError
 from aeroedge.core.files import whole_folder
+from aeroedge.core.overwriting import SUBMISSION, check_places
 from aeroedge.core.prepared import Backend
 from aeroedge.core.progress import Progress, silent
 from aeroedge.data.formats import visdrone
@@ -27,11 +28,14 @@ def write_submission(
     backend: Backend | None = None,
     progress: Progress = silent,
 ) -> int:
-    """Write NAME.txt into a new folder for each image under `data`, which needs no labels. Returns their number."""
+    """Write NAME.txt into `output` for each image under `data`, which needs no labels. Returns their number."""
     output, images = Path(output), _images(Path(data), split)
-    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+    check_places([], [output])
+    earlier = list(output.glob("*"))
+    if not all(SUBMISSION.matches(path) or (path.is_file() and not path.stat().st_size) for path in earlier):
         raise InputError(f"{output} is in use, and results have the same names as label files. Give a new folder.")
-    with open_subject(model, size_hw, device, backend) as subject, whole_folder(output, ()) as draft:
+    owned = [path.name for path in earlier if path.suffix == ".txt"]
+    with open_subject(model, size_hw, device, backend) as subject, whole_folder(output, owned) as draft:
         classes = map_classes(subject.contract.head.class_names, visdrone.CLASS_NAMES, class_map, needed=())
         first_of_group = [classes.from_data.tolist().index(group) for group in range(len(classes.names))]
         for frame in images:

@@ -129,12 +129,12 @@ BAD_INPUT = {
     f"{INT8} --calibration newer/manifest.json": "format version 99",
     "calibrate yolo.onnx --data frames -o frames": "would overwrite",
     "export yolo.onnx -o yolo.onnx": "would overwrite",
-    "detect engine broken/half.jpg --jsonl notes.txt --video out.mp4": "half.jpg: cut off",
-    "detect engine notes.txt": "holds no video",
+    "detect engine broken/half.jpg --jsonl out.jsonl --video out.mp4": "half.jpg: cut off",
+    "detect engine notes.txt": "is text",
     "detect engine cut.onnx": "not a video",
     "detect engine gone.mp4": "not a file or a folder",
     "detect engine frames --video out.gif": ".mp4",
-    "detect engine frames --images frames": "overwrite the originals",
+    "detect engine frames --images frames": "overwrite an input",
     "detect engine frames --jsonl engine/manifest.json": "would overwrite",
     "detect engine frames --confidence 25": "from 0 to 1",
     "detect yolo.onnx frames": "aeroedge build-engine",
@@ -246,7 +246,7 @@ def test_bad_input_to_the_commands_on_datasets(aeroedge, workspace, tiny_set, li
 
 
 @pytest.mark.parametrize(
-    "line", ["{}", "detect {} frames", "detect engine frames {}", "detect engine frames --iou={}", "inspect {}"]
+    "line", ["{}", "detect {} frames", "detect engine frames {}", "train starter --data={}", "inspect {}"]
 )
 def test_an_address_typed_in_the_wrong_place_keeps_its_secret(aeroedge, workspace, line):
     status, printed = aeroedge(line.format("rtsp://hunter2@127.0.0.1/live?sig=hunter2"))

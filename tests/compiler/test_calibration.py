@@ -12,7 +12,7 @@ from aeroedge import Detector, InputError, ModelError, ModelOptions, build_engin
 from aeroedge.compiler.int8.entropy import BINS, entropy_cut
 from aeroedge.compiler.int8.ranges import Histogram, least_squares_cut, percentile_cut, widened_entropy_cut
 from aeroedge.compiler.int8.table import read_cache
-from aeroedge.video.outputs.sinks import video_sink
+from aeroedge.video.outputs.ffmpeg_encoder import write_video
 from tests.support import models
 from tests.support.pictures import assert_close, scene
 
@@ -107,9 +107,7 @@ def test_frames_go_through_the_runtimes_preprocessing(onnx_file, frames_folder):
 
 
 def test_memory_does_not_grow_with_the_number_of_frames(onnx_file):
-    with video_sink(Path("flight.mp4"), None) as write:
-        for seed in range(200):
-            write(scene(seed % 10), None)
+    write_video(Path("flight.mp4"), (scene(seed % 10) for seed in range(200)))
     calibrate(onnx_file, "flight.mp4", "table.json", max_frames=1)
     peak_bytes = []
     for count in (10, 160):

@@ -13,7 +13,7 @@ from aeroedge.flight.aircraft import Aircraft
 from aeroedge.flight.camera import read_camera
 from aeroedge.flight.locator import on_ground
 from aeroedge.flight.pose import NoPose, Pose, from_angles
-from aeroedge.video.outputs.sinks import video_sink
+from aeroedge.video.outputs.ffmpeg_encoder import write_video
 from tests.support import aircraft
 from tests.support.aircraft import HOME, MARKS, SIZE_HW, misses_m, moved, pixels_of, turned
 from tests.support.pictures import scene
@@ -86,9 +86,7 @@ def test_a_log_places_a_recording_except_where_it_has_a_hole(video_start, v1):
 
 def test_a_recording_and_its_log_give_a_map_with_a_point_for_each_track(cpu_engine):
     write_log()
-    with video_sink(Path("flight.mp4"), None) as write:
-        for index in range(24):
-            write(scene(index // 12), None)
+    write_video(Path("flight.mp4"), (scene(index // 12) for index in range(24)))
     options = {"pose": "flight.tlog", "camera": "camera.toml", "jsonl": "out.jsonl", "geojson": "out.geojson"}
     for start in (None, "12:30", "2026-09-21T16:13:22", "nan"):
         with pytest.raises(InputError, match=r"--video-start is .* 2026-09-21T14:13:20.000\+00:00"):

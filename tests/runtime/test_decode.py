@@ -47,7 +47,7 @@ def test_nan_is_an_error_and_not_an_empty_frame():
 
 @pytest.mark.parametrize("options", [(25, 0.7, 10), (np.nan, 0.7, 10), (0.2, -1, 10), (0.2, 0.7, 0)])
 def test_bad_options(options):
-    with pytest.raises(InputError, match="It must be from"):
+    with pytest.raises(InputError, match=r"It must be a .*number from"):
         DecodeOptions(*options)
 
 

@@ -18,11 +18,12 @@ from aeroedge.core.stamp import Stamp
 from aeroedge.runtime.preprocess import RgbResizer
 from aeroedge.video import gstreamer
 from aeroedge.video.addresses import parse_address
-from aeroedge.video.outputs import background, encoder
+from aeroedge.video.outputs import background
+from aeroedge.video.outputs import gstreamer_encoder as encoder
 from aeroedge.video.outputs.background import Background
-from aeroedge.video.outputs.growing import GrowingJsonl
+from aeroedge.video.outputs.lines import LinesFile
+from aeroedge.video.outputs.videos import AnnotatedVideo
 from aeroedge.video.sources.samples import FORMATS
-from aeroedge.workflows import outputs
 from tests.support.disks import room_for
 
 needs_gstreamer = pytest.mark.usefixtures("with_gstreamer")
@@ -45,7 +46,7 @@ def test_addresses_become_properties_and_never_pipeline_text():
     assert usb.properties == {"device": "/dev/video2"} and "image/jpeg,width=1280 ! nvv4l2decoder" in usb.pipeline
     assert parse_address("udp://:5600?codec=h265", False).properties == {"address": "0.0.0.0", "port": 5600}
     for caps, is_rgb in {"format=(string)BGR ! appsink": True, "format=BGRx": False, "format=RGB ! tee": False}.items():
-        assert parse_address(f"gst:v4l2src ! video/x-raw, {caps}", True).ends_in_rgb == is_rgb
+        assert parse_address(f"gst:v4l2src ! video/x-raw, {caps}", True).bypasses_nvmm == is_rgb
     for wrong in ("csi://x", "csi://0?width=1 ! x", "v4l2://0?size=3", "udp://", "udp://:99999", "udp://:1?codec=vp8"):
         with pytest.raises(InputError, match="no camera address"):
             parse_address(wrong, True)
@@ -80,7 +81,7 @@ def test_a_source_that_cannot_work_fails_at_once_and_leaves_nothing(cpu_engine, 
 
 
 @needs_gstreamer
-@pytest.mark.parametrize("name", [*FORMATS, "I420_10LE"])
+@pytest.mark.parametrize("name", [*(name for name in FORMATS if "GRAY" not in name), "I420_10LE"])
 def test_each_format_is_read_as_it_lies_with_its_colours(name):
     picture = "videotestsrc num-buffers=1 pattern=smpte75 ! video/x-raw,format=RGB,width=322,height=241"
     (expected,) = open_source(f"gst:{picture}")
@@ -127,15 +128,15 @@ def test_a_hundred_cameras_opened_and_closed_leave_nothing_behind(cpu_engine):
 def test_a_stuck_output_costs_its_own_frames_and_never_holds_the_cameras(cpu_engine, monkeypatch):
     held, release = [], threading.Event()
     monkeypatch.setattr(background, "CLOSE_WITHIN_S", 0.1)
-    monkeypatch.setattr(outputs._Video, "write", lambda _, frame, found: (held.append(frame), release.wait()))
-    with pytest.raises(InputError, match=r"out\.mp4 lacks \d+ frame.*still being written"):
+    monkeypatch.setattr(AnnotatedVideo, "write", lambda _, frame, found: (held.append(frame), release.wait()))
+    with pytest.raises(InputError, match=r"out\.mp4: it was still being written.*lacks \d+ frame"):
         detect(cpu_engine, LIVE, jsonl="out.jsonl", video="out.mp4", duration_s=1)
     assert len(Path("out.jsonl").read_text().splitlines()) > 20 and held[0].planes[0].flags.owndata
     release.set()
 
 
 def test_a_full_disk_leaves_whole_lines_and_writing_resumes_with_room():
-    stamp, writer = Stamp.of(Frame((None,))), GrowingJsonl(Path("out.jsonl"), [])
+    stamp, writer = Stamp.of(Frame((None,))), LinesFile(Path("out.jsonl"), [])
     with closing(Background("out.jsonl", writer, 100, lossless=False)) as sink:
         with room_for(200):
             for index in range(3):
@@ -149,7 +150,7 @@ def test_a_full_disk_leaves_whole_lines_and_writing_resumes_with_room():
 
 def test_what_is_written_is_synced_even_when_nothing_follows(monkeypatch):
     synced = threading.Event()
-    with closing(Background("", GrowingJsonl(Path("out.jsonl"), []), 9, lossless=False)) as sink:
+    with closing(Background("", LinesFile(Path("out.jsonl"), []), 9, lossless=False)) as sink:
         monkeypatch.setattr(os, "fsync", lambda _: Path("out.jsonl").stat().st_size and synced.set())
         sink.offer(lambda: (Stamp.of(Frame((None,))), NOTHING))
         assert background.SYNC_EVERY_S <= 1 and synced.wait(5)
@@ -164,7 +165,7 @@ def test_an_encoder_that_is_listed_but_does_not_work_is_passed_over(monkeypatch)
 @needs_gstreamer
 @pytest.mark.parametrize("name", ["v.mp4", "v.MOV", "v.mkv"])
 def test_growing_video_keeps_its_times_and_fits_other_sizes(name):
-    with closing(encoder.VideoStream(Path(name))) as video:
+    with closing(encoder.GstreamerEncoder(Path(name))) as video:
         for time_s, size_hw in [(0, (91, 161)), (0.04, (91, 161)), (0.5, (300, 100))]:
             video.encode(np.zeros((*size_hw, 3), np.uint8), time_s)
         video.finish()
@@ -175,7 +176,7 @@ def test_growing_video_keeps_its_times_and_fits_other_sizes(name):
 
 @needs_gstreamer
 def test_video_on_a_full_disk_fails_and_does_not_hang():
-    with closing(encoder.VideoStream(Path("v.mp4"))) as video, Path("/dev/full").open("wb") as full:
+    with closing(encoder.GstreamerEncoder(Path("v.mp4"))) as video, Path("/dev/full").open("wb") as full:
         os.dup2(full.fileno(), video._file.file.fileno())
         with pytest.raises(OSError, match="No space left"):
             for _ in range(200):

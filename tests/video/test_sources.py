@@ -1,3 +1,4 @@
+from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 
 from aeroedge import InputError, open_source
 from aeroedge.runtime.preprocess import RgbResizer
-from aeroedge.video.outputs.sinks import video_sink
+from aeroedge.video.outputs import ffmpeg_encoder
 from aeroedge.video.sources.images import _is_cut_off_jpeg
 from tests.support.pictures import scene
 
@@ -31,7 +32,7 @@ def write_video(name, pix_fmt="yuv420p", space=None, full_range=False, **contain
 def test_a_folder_as_people_have_it():
     for name in ("f10.JPG", "f2.png", "é x/f1.jpeg", "._f2.png", ".thumbs/f3.png"):
         Path("d", name).parent.mkdir(exist_ok=True, parents=True)
-        cv2.imencode(".png", np.full((5, 7), 40000, np.uint16))[1].tofile(Path("d", name))
+        cv2.imencode(".png", np.full((5, 7), 156, np.uint8))[1].tofile(Path("d", name))
     Path("d/labels.txt").touch()
     frames = list(open_source("d"))
     assert [(frame.index, frame.source) for frame in frames] == [
@@ -73,10 +74,9 @@ def test_video_keeps_its_colours_and_times(name, pix_fmt, space, full_range):
 def test_video_stored_on_its_side_is_turned_upright():
     image = np.zeros((48, 64, 3), np.uint8)
     image[:16, :16] = 255
-    with video_sink(Path("v.mp4"), Fraction(10)) as write:
-        write(image, None)
+    ffmpeg_encoder.write_video(Path("v.mp4"), [image])
     data = Path("v.mp4").read_bytes()
-    matrix_at = data.index(b"tkhd") + 44
+    matrix_at = data.rindex(b"tkhd") + 44
     clockwise = np.array([0, 65536, 0, -65536, 0, 0, 0, 0, 1 << 30], ">i4").tobytes()
     Path("v.mp4").write_bytes(data[:matrix_at] + clockwise + data[matrix_at + 36 :])
     (frame,) = open_source("v.mp4")
@@ -89,15 +89,16 @@ def test_a_cut_off_video_gives_its_good_frames_and_then_says_so():
     for missing_bytes in range(200, 230):  # in the middle of a frame, and between two
         Path("cut.mp4").write_bytes(data[:-missing_bytes])
         frames = []
-        with pytest.raises(InputError, match="cut off or damaged after"):
+        with pytest.raises(InputError, match="cut off or damaged: near"):
             frames.extend(open_source("cut.mp4"))
         assert 0 < len(frames) < 30
 
 
 def test_written_video_keeps_uneven_times_and_fits_other_sizes():
-    with video_sink(Path("v.mp4"), Fraction(30)) as write:
+    with closing(ffmpeg_encoder.FfmpegEncoder(Path("v.mp4"), Fraction(30))) as encoder:
         for time_s, size_hw in [(0, (91, 161)), (0.04, (91, 161)), (0.5, (300, 100))]:
-            write(scene(0, size_hw), time_s)
+            encoder.encode(scene(0, size_hw), time_s)
+        encoder.finish()
     frames = list(open_source("v.mp4"))
     assert [frame.time_s for frame in frames] == pytest.approx([0, 0.04, 0.5])
     assert {frame.planes[0].shape for frame in frames} == {(92, 162)}
@@ -107,3 +108,16 @@ def test_a_video_whose_tags_are_not_utf_8():
     write_video("tagged.mp4")
     Path("tagged.mp4").write_bytes(Path("tagged.mp4").read_bytes().replace(b"VideoHandler", b"\xff\xfe\x10Handler.."))
     assert len(list(open_source("tagged.mp4"))) == 30
+
+
+def test_what_a_folder_holds_besides_images_is_counted_aloud(caplog):
+    Path("d").mkdir()
+    for name in ("a.MP4", "b.mov", "c.HEIC", "d.xyz", "a.SRT", "notes.txt"):
+        Path("d", name).touch()
+    with pytest.raises(InputError, match=r"only 2 videos \(d/a.MP4, ...\). Give each by itself"):
+        open_source("d")
+    with pytest.raises(InputError, match=r"HEIC picture.*Convert"):
+        open_source("d/c.HEIC")
+    cv2.imwritemulti("d/stack.tif", [scene(0), scene(1)])
+    assert len(list(open_source("d"))) == 1
+    assert all(said in caplog.text for said in ("2 videos", "1 picture (d/c.HEIC)", "1 file (d/d.xyz)", "several pict"))

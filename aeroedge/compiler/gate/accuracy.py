@@ -10,7 +10,6 @@ from aeroedge.compiler.rewrites.sparse_head import count_active_cells
 from aeroedge.core.contract import Contract
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import ModelError
-from aeroedge.core.frame import as_frame
 from aeroedge.core.prepared import Gate, Measure
 from aeroedge.core.progress import Progress
 from aeroedge.evaluation.agreement import objects_kept, soft_agreement
@@ -19,7 +18,8 @@ from aeroedge.evaluation.scores import FOR_SCORING, Ranking, score
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.backends.onnxruntime import cpu_network
 from aeroedge.runtime.cpu import CpuPipeline
-from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, in_batches
+from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
+from aeroedge.runtime.streaming import streamed
 
 # The least share of the float model's figure. docs/engines.md says how the limit on agreement was set.
 LABELLED_LIMITS = {"mAP50-95": 0.99, "small-object mAP50-95": 0.97, f"recall at {DEFAULT_CONFIDENCE}": 0.95}
@@ -80,8 +80,8 @@ class AccuracyGate:
 
     def _detect(self, network: HostNetwork, contract: Contract, step: str) -> list[Detections]:
         pipeline, found = CpuPipeline(network, contract, FOR_SCORING), []
-        for batch in in_batches(map(as_frame, self._frames), contract.batch):
-            found += pipeline.submit(*batch)()
+        for _, detections in streamed(self._frames, pipeline.submit, contract.batch, depth=1):
+            found.append(detections)
             self._progress(step, len(found), len(self._frames))
         return found
 

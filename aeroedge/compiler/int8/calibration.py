@@ -15,9 +15,12 @@ from aeroedge.compiler.int8.ranges import METHODS
 from aeroedge.compiler.int8.sensitivity import ErrorMeter
 from aeroedge.compiler.int8.table import CACHE_SUFFIX, CalibrationTable, table_bytes, tie_of
 from aeroedge.core.errors import InputError
-from aeroedge.core.files import refuse_overwriting, whole_file
+from aeroedge.core.files import whole_file
+from aeroedge.core.overwriting import TABLE, check_outputs
 from aeroedge.core.prepared import DEFAULT_MAX_FRAMES
 from aeroedge.core.progress import Progress, silent
+from aeroedge.video.sources.folders import files_under
+from aeroedge.video.sources.images import is_image
 from aeroedge.video.sources.opening import open_files
 
 _FEWEST_OBJECTS = 50  # over the busiest frames
@@ -33,11 +36,12 @@ def calibrate(
     weights: str | Path | None = None,
     options: ModelOptions | None = None,
     max_frames: int = DEFAULT_MAX_FRAMES,
+    replace: bool = False,
     progress: Progress = silent,
 ) -> CalibrationTable:
     """Write a calibration table for `model` from an image folder or a video. `.cache` gives TensorRT's format."""
     output = Path(output)
-    refuse_overwriting(output, [model, data, weights])
+    check_table_output(output, model, data, weights, replace)
     check_method(method)
     as_cache = output.suffix.lower() == CACHE_SUFFIX
     with whole_file(output) as draft:
@@ -45,6 +49,13 @@ def calibrate(
         table = measure_table(source, frames, method, progress, as_cache)
         draft.write_bytes(table_bytes(table, as_cache))
     return table
+
+
+def check_table_output(
+    output: Path, model: str | Path, data: str | Path, weights: str | Path | None, replace: bool
+) -> None:
+    pictures = files_under(Path(data)) if output.exists() and Path(data).is_dir() else []
+    check_outputs([(output, TABLE)], [model, data, weights, *filter(is_image, pictures)], replace)
 
 
 def check_method(method: str) -> None:

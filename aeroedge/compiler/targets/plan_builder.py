@@ -1,6 +1,5 @@
 """Building a TensorRT plan."""
 
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -16,14 +15,11 @@ from aeroedge.compiler.targets.base import Typing
 from aeroedge.core.errors import InputError, ModelError
 from aeroedge.core.files import whole_file
 from aeroedge.core.manifest import Gpu
+from aeroedge.core.notices import warn
 from aeroedge.core.prepared import PreparedGraph
 from aeroedge.core.progress import Progress
 from aeroedge.runtime.backends.tensorrt_library import Library
-
-
-def cache_folder() -> Path:
-    """Path.home() would fail for a user who has none."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "aeroedge")  # noqa: PTH111
+from aeroedge.runtime.machine import cache_folder
 
 
 def default_timing_cache(library: Library, gpu: Gpu | None) -> Path:
@@ -72,7 +68,7 @@ class PlanBuilder:
             config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
         # Both are named so that they outlive the build: TensorRT only borrows them.
         monitor = config.progress_monitor = _monitor(trt, self.progress, cancelled)
-        cache = self._load_timings(config) if library.has_timing_cache else None
+        cache, may_save = self._load_timings(config) if library.has_timing_cache else (None, False)
         if typed:
             _allow_lower_precision(trt, network, config, typed, graph)
         serialized = builder.build_serialized_network(network, config)
@@ -82,22 +78,25 @@ class PlanBuilder:
                 "Try a larger --workspace-mb, or a higher --precision."
             )
         monitor.finish()
-        if cache is not None:
+        if cache is not None and may_save:
             with suppress(InputError, OSError), whole_file(self.timing_cache) as draft:  # it only saves time
                 draft.write_bytes(bytes(config.get_timing_cache().serialize()))
         return bytes(serialized)
 
-    def _load_timings(self, config: Any) -> Any:
-        """Saved timings, or an empty cache where they are missing, damaged or from another GPU."""
+    def _load_timings(self, config: Any) -> tuple[Any, bool]:
+        """Saved timings, or an empty cache if they are missing or of no use; and whether the file may be replaced."""
         attempts = [b""]
         with suppress(OSError):
             attempts.insert(0, self.timing_cache.read_bytes())
         for saved in attempts:
             cache = config.create_timing_cache(saved)
             if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
-                return cache
+                may_save = saved == attempts[0] or self.timing_cache.parent == cache_folder()
+                if not may_save:
+                    warn(f"{self.timing_cache} holds no timings of this GPU and TensorRT, so it is left as it is.")
+                return cache, may_save
             self.library.take_errors()
-        return None
+        return None, False
 
 
 def _allow_lower_precision(trt: Any, network: Any, config: Any, typed: onnx.ModelProto, graph: PreparedGraph) -> None:

@@ -3,9 +3,8 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import msgspec
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from aeroedge.core.errors import InputError
 from aeroedge.data.dataset import Dataset, Sample, distinct_names, ids_by_name
 from aeroedge.data.formats.labels import make_sample, read_header, read_text, to_upright, xyxy_of_ltwh
+from aeroedge.data.formats.split_names import split_word
 from aeroedge.data.formats.tree import Splits, Tree
 
 _OPENING = re.compile(rb'"(images|annotations|categories|licenses)"\s*:\s*\[')
@@ -45,27 +45,69 @@ class _File(msgspec.Struct):
 
 
 def find(tree: Tree) -> Splits:
+    files = _files_by_split(tree)
+    return {split: partial(_read, tree, files, split) for split in files} if tree.images else {}
+
+
+def fault_in(tree: Tree) -> str | None:
+    """Why its JSON files cannot be decoded, if they cannot."""
+    try:
+        for paths in _files_by_split(tree).values():
+            list(map(_decode, paths))
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def _files_by_split(tree: Tree) -> dict[str, list[Path]]:
     files = defaultdict(list)
     for path in tree.with_suffix(".json"):
         with path.open("rb") as file:
             if _OPENING.search(file.read(1 << 16)) and not path.name.startswith(_OTHER_TASKS):
                 files[tree.split_of(path, by_name=True)].append(path)
-    return {split: partial(_read, tree, paths) for split, paths in files.items()} if tree.images else {}
+    return dict(files)
 
 
-def _read(tree: Tree, paths: Sequence[Path]) -> Dataset:
-    files = {path: _decode(path) for path in paths}
+def _read(tree: Tree, files_by_split: dict[str, list[Path]], split: str) -> Dataset:
+    files = {path: _decode(path) for path in files_by_split[split]}
     categories = sorted((one for file in files.values() for one in file.categories), key=lambda one: one.id)
     names = distinct_names([one.name for one in categories])
     labelled_by: dict[Path, Path] = {}
     samples = []
     for path, file in files.items():
+        _refuse_stand_ins(tree, path, file, files_by_split)
         for sample in _samples(tree, path, file, names):
             if sample.path in labelled_by:
                 raise InputError(f"{labelled_by[sample.path]} and {path} both list {sample.path}. Keep one entry.")
             labelled_by[sample.path] = path
             samples.append(sample)
     return Dataset("COCO", names, samples)
+
+
+def _refuse_stand_ins(tree: Tree, path: Path, file: _File, files_by_split: dict[str, list[Path]]) -> None:
+    """Splits often number their images alike, so one that is missing has a namesake in another split's folder.
+
+    Such a folder may also be the pool from which all splits were drawn. Then no other split lists the image.
+    """
+    split = tree.split_of(path, by_name=True)
+    borrowed = {
+        image.file_name: found
+        for image in file.images
+        if (found := tree.image_for(image.file_name, path))
+        and tree.are_of_different_splits(found, split)
+        and tree.split_of(found) not in map(split_word, PureWindowsPath(image.file_name).parts[:-1])
+    }
+    if not borrowed:
+        return
+    has_its_own = len(borrowed) < len(file.images)
+    others = (_decode(one) for other, paths in files_by_split.items() if other != split for one in paths)
+    listed_elsewhere = {PureWindowsPath(image.file_name).stem.casefold() for other in others for image in other.images}
+    for name, found in borrowed.items():
+        if has_its_own or found.stem.casefold() in listed_elsewhere:
+            raise InputError(
+                f"{path} lists {name}, which is not among the {split} images; {found} is another split's. "
+                "Copy it there."
+            )
 
 
 def _decode(path: Path) -> _File:

@@ -5,21 +5,32 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
+from xml.etree import ElementTree
 
 import numpy as np
 from PIL.Image import Exif
 
 from aeroedge.core.errors import InputError
-from aeroedge.data.dataset import NO_BOXES, Sample
-from aeroedge.video.sources.images import HEADER_ERRORS, opened, unreadable
+from aeroedge.core.notices import warn
+from aeroedge.data.dataset import NO_BOXES, Dataset, Sample, distinct_names, ids_by_name
+from aeroedge.video.sources.folders import some
+from aeroedge.video.sources.images import HEADER_ERRORS, is_image, opened, read_image, unreadable
 
+Pairs = Sequence[tuple[Path, Path | None]]  # each image, with its label file if it has one
 _ORIENTATION = 0x0112
+_HOLDS_LABELS = re.compile(rb"(?m)^\W*(?:[-+.\de]+[ \t,;\"]+){4}|<object")
 
 
 class Header(NamedTuple):
     path: Path
     size_hw: tuple[int, int]  # upright
     orientation: int  # EXIF's: 5 to 8 swap the sides
+
+
+class NamedBox(NamedTuple):
+    name: str
+    xyxy: Sequence[float]
+    is_difficult: bool = False
 
 
 def read_header(path: Path) -> Header:
@@ -29,8 +40,31 @@ def read_header(path: Path) -> Header:
             exif.load(image.info.get("exif", b""))  # getexif() would decode a whole PNG
             orientation = exif.get(_ORIENTATION, 1)
     except HEADER_ERRORS as error:
-        raise unreadable([path]) from error
+        if (pixels := read_image(path)) is None:  # OpenCV reads kinds of TIFF that Pillow does not
+            raise unreadable([path]) from error
+        return Header(path, pixels.shape[:2], 1)
     return Header(path, (width, height) if orientation in (5, 6, 7, 8) else (height, width), orientation)
+
+
+def label_stems(labels: Path) -> list[str]:
+    """What its image may be called. Some tools name the labels of a.jpg a.jpg.txt."""
+    named = Path(labels.stem.casefold())
+    return [named.name, named.stem] if is_image(named) else [named.name]
+
+
+def check_pairs(pairs: Pairs, strays: Sequence[Path]) -> None:
+    """An image whose label file is misnamed would pass for background, and teach that its objects are none."""
+    strays = [path for path in strays if _HOLDS_LABELS.search(path.read_bytes())]
+    unlabelled = [image for image, labels in pairs if labels is None]
+    if strays and unlabelled:
+        raise InputError(
+            f"No image has the name of {some(strays, 'label file')}, and {some(unlabelled, 'image')} would count as "
+            "background. Give each label file its image's name, or remove those whose images are gone."
+        )
+    if strays:
+        warn(f"Passed over {some(strays, 'label file')}, for which there is no image.")
+    if len(pairs) / 2 < len(unlabelled) < len(pairs):
+        warn(f"Most images count as background, since they have no label file: {some(unlabelled, 'image')}.")
 
 
 def read_text(path: Path) -> str:
@@ -38,6 +72,13 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
+
+
+def read_xml(path: Path) -> ElementTree.Element:
+    try:
+        return ElementTree.fromstring(path.read_bytes().strip())
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise InputError(f"{path} is not valid XML: {error}. Save it again from the labelling tool.") from error
 
 
 def read_lines(path: Path) -> list[str]:
@@ -77,6 +118,25 @@ def to_upright(xyxy: np.ndarray, stated_hw: tuple[float, float], header: Header,
     return fractions * ((width, height) * 2)
 
 
+def upright_boxes(
+    boxes: list[NamedBox], stated_hw: tuple[float, float], header: Header, labels: Path
+) -> list[NamedBox]:
+    xyxy = to_upright(np.array([box.xyxy for box in boxes]).reshape(-1, 4), stated_hw, header, labels)
+    return [box._replace(xyxy=corners) for box, corners in zip(boxes, xyxy.tolist(), strict=True)]
+
+
+def with_named_boxes(format_name: str, labelled: Sequence[tuple[Header, list[NamedBox]]]) -> Dataset:
+    """For formats that have no list of classes. Of two spellings, the one in lower case comes first, and is kept."""
+    spellings = {box.name for _, boxes in labelled for box in boxes}
+    class_names = distinct_names(sorted(spellings, key=lambda name: (name.casefold(), name.swapcase())))
+    samples = []
+    for header, boxes in labelled:
+        xyxy = np.array([box.xyxy for box in boxes]).reshape(-1, 4)
+        class_id = ids_by_name([box.name for box in boxes], class_names)
+        samples.append(make_sample(header, xyxy, class_id, [box.is_difficult for box in boxes]))
+    return Dataset(format_name, class_names, samples)
+
+
 def make_sample(
     header: Header,
     xyxy: np.ndarray,
@@ -85,11 +145,13 @@ def make_sample(
     ignored_xyxy: np.ndarray = NO_BOXES,
 ) -> Sample:
     """Corners are put in order and clipped to the image. Boxes that are left with no area are dropped."""
+    had_area = (xyxy[:, :2] != xyxy[:, 2:]).all(axis=1)
     xyxy, kept = _clipped(xyxy, header.size_hw)
     ignored_xyxy, has_area = _clipped(ignored_xyxy, header.size_hw)
     crowd = np.zeros(len(xyxy), bool) if is_crowd is None else np.array(is_crowd, bool)
     class_id = np.array(class_id, np.int32)
-    return Sample(header.path, header.size_hw, xyxy[kept], class_id[kept], crowd[kept], ignored_xyxy[has_area])
+    boxes = xyxy[kept], class_id[kept], crowd[kept], ignored_xyxy[has_area]
+    return Sample(header.path, header.size_hw, *boxes, int((had_area & ~kept).sum()), header.orientation in range(2, 9))
 
 
 def _clipped(xyxy: np.ndarray, size_hw: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:

@@ -9,8 +9,8 @@ from aeroedge.core.boxes import share_inside
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import InputError
 from aeroedge.data.dataset import Dataset, Sample
-from aeroedge.data.formats.labels import make_sample, number_rows, read_header, xyxy_of_ltwh
-from aeroedge.data.formats.tree import Pairs, Splits, Tree
+from aeroedge.data.formats.labels import Pairs, make_sample, number_rows, read_header, xyxy_of_ltwh
+from aeroedge.data.formats.tree import Splits, Tree
 
 FORMAT = "VisDrone"
 CLASS_NAMES = (
@@ -24,10 +24,10 @@ _NEEDED = "left,top,width,height,score,category,truncation,occlusion, with a cat
 
 def find(tree: Tree) -> Splits:
     in_place = [path for path in tree.with_suffix(".txt") if "annotations" in str(path.parent).lower()]
-    files = [path for path in in_place if tree.is_image_name(path.stem)]
+    files = [path for path in in_place if tree.has_image_for(path)]
     first = next((row for path in files for _, row in number_rows(path, _NEEDED)), [])
     is_ours = len(first) >= 6 and max(first[:4]) > 1 and not any(0 < value < 1 for value in first[1:4])
-    return tree.by_split(tree.pair(files), _read) if is_ours else {}
+    return tree.by_split(tree.pair(in_place), _read) if is_ours else {}
 
 
 def _read(pairs: Pairs) -> Dataset:

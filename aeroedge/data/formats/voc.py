@@ -8,9 +8,19 @@ from xml.etree import ElementTree
 import numpy as np
 
 from aeroedge.core.errors import InputError
-from aeroedge.data.dataset import Dataset, distinct_names, ids_by_name
-from aeroedge.data.formats.labels import make_sample, read_header, read_lines, to_upright
-from aeroedge.data.formats.tree import UNNAMED, Pairs, Splits, Tree
+from aeroedge.data.dataset import Dataset
+from aeroedge.data.formats.labels import (
+    NamedBox,
+    Pairs,
+    check_pairs,
+    read_header,
+    read_lines,
+    read_xml,
+    upright_boxes,
+    with_named_boxes,
+)
+from aeroedge.data.formats.split_names import UNNAMED
+from aeroedge.data.formats.tree import Pairing, Splits, Tree
 
 
 def find(tree: Tree) -> Splits:
@@ -24,36 +34,29 @@ def find(tree: Tree) -> Splits:
     return splits
 
 
-def _read_listed(tree: Tree, paired: dict[Path, Path], listing: Path) -> Dataset:
+def _read_listed(tree: Tree, paired: Pairing, listing: Path) -> Dataset:
     pairs = []
     for stem in read_lines(listing):
         if (image := tree.image_for(f"{stem}.jpg", listing)) is None:
             raise InputError(f"{listing} lists {stem}, and no image under {tree.root} has that name. Copy it there.")
-        pairs.append((image, paired.get(image)))
+        pairs.append((image, paired.labels_of.get(image)))
+    check_pairs(pairs, paired.strays)
     return _read(pairs)
 
 
 def _read(pairs: Pairs) -> Dataset:
-    parsed = [_parse(labels) if labels else ((0.0, 0.0), []) for _, labels in pairs]
-    class_names = distinct_names(sorted({name for _, objects in parsed for name, _, _ in objects}, key=_by_letters))
-    samples = []
-    for (image, labels), (stated_hw, objects) in zip(pairs, parsed, strict=True):
-        header, (names, boxes, difficult) = read_header(image), zip(*objects, strict=True) if objects else ((), (), ())
-        xyxy = to_upright(np.array(boxes).reshape(-1, 4), stated_hw, header, labels or image)
-        samples.append(make_sample(header, xyxy, ids_by_name(names, class_names), difficult))
-    return Dataset("VOC", class_names, samples)
+    labelled = []
+    for image, labels in pairs:
+        header, (stated_hw, boxes) = read_header(image), _parse(labels) if labels else ((0.0, 0.0), [])
+        labelled.append((header, upright_boxes(boxes, stated_hw, header, labels or image)))
+    return with_named_boxes("VOC", labelled)
 
 
-def _by_letters(name: str) -> tuple[str, str]:
-    return name.casefold(), name.swapcase()  # of two spellings, the one in lower case comes first, and is kept
-
-
-def _parse(path: Path) -> tuple[tuple[float, float], list[tuple[str, list[float], bool]]]:
-    """The stated height and width, and each object's name, corners and whether it is difficult."""
-    try:
-        root = ElementTree.fromstring(path.read_bytes().strip())
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
-        raise InputError(f"{path} is not valid XML: {error}. Save it again from the labelling tool.") from error
+def _parse(path: Path) -> tuple[tuple[float, float], list[NamedBox]]:
+    """The stated height and width, and the objects."""
+    root = read_xml(path)
+    if root.tag.lower() != "annotation" and root.find("object") is None:
+        raise InputError(f"{path} opens with <{root.tag}>, and VOC's XML with <annotation>. Export the labels as VOC.")
     objects = []
     for position, element in enumerate(root.findall("object"), 1):
         name = element.findtext("name", "").strip()
@@ -63,7 +66,7 @@ def _parse(path: Path) -> tuple[tuple[float, float], list[tuple[str, list[float]
                 f"{path}, line {_line_of_object(path, position)}, starts an object that lacks a name, or a number "
                 "for xmin, ymin, xmax or ymax in its bndbox. Mend or remove it."
             )
-        objects.append((name, corners, _number(element, "difficult") == 1))
+        objects.append(NamedBox(name, corners, _number(element, "difficult") == 1))
     height, width = np.nan_to_num([_number(root, "size/height"), _number(root, "size/width")])
     return (height, width), objects
 

@@ -1,6 +1,5 @@
 """Writing on a thread, so that a slow or full disk never stalls detection."""
 
-import logging
 import queue
 import threading
 import time
@@ -9,13 +8,14 @@ from contextlib import suppress
 from typing import Any
 
 from aeroedge.core.errors import first_line
+from aeroedge.core.notices import warn
 
 SYNC_EVERY_S = 0.5
 CLOSE_WITHIN_S = 5.0
-_log = logging.getLogger("aeroedge")
 
 
 class Writer:
+    draws = False  # if so, `write` takes a Frame and its Detections; if not, a Stamp and its Detections
     write: Callable[..., None]
 
     def sync(self) -> None:
@@ -32,9 +32,10 @@ class Background:
     """Past `capacity` waiting frames, new ones are left out; unless `lossless`, when the caller waits instead."""
 
     def __init__(self, name: str, writer: Writer, capacity: int, lossless: bool) -> None:
-        self.name, self._writer, self._lossless = name, writer, lossless
+        self.name, self.draws, self._writer, self._lossless = name, writer.draws, writer, lossless
         self._offered = self._written = 0
         self.failure: str | None = None
+        self.has_no_reader = False  # a pipe's other end has closed, and will not come back
         self._queue: queue.Queue[tuple[Any, ...]] = queue.Queue(capacity)
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="aeroedge-output", daemon=True)
@@ -53,6 +54,8 @@ class Background:
 
     def close(self) -> None:
         self._closing = True
+        with suppress(queue.Full):
+            self._queue.put_nowait(())  # wakes the thread
         self._thread.join(None if self._lossless else CLOSE_WITHIN_S)
         if self._thread.is_alive():
             self.failure = f"it was still being written after {CLOSE_WITHIN_S:.0f} s"
@@ -61,7 +64,8 @@ class Background:
         synced_s = time.monotonic()
         while not (self._closing and self._queue.empty()):
             with suppress(queue.Empty):
-                self._written += self._attempt(self._writer.write, *self._queue.get(timeout=0.05))
+                if item := self._queue.get(timeout=0.05):
+                    self._written += self._attempt(self._writer.write, *item)
             if time.monotonic() - synced_s >= SYNC_EVERY_S:
                 synced_s = time.monotonic()
                 self._attempt(self._writer.sync)
@@ -73,8 +77,11 @@ class Background:
         try:
             step(*arguments)
         except Exception as error:
+            self.has_no_reader |= isinstance(error, BrokenPipeError)
             if not self.failure:
-                self.failure = getattr(error, "strerror", None) or first_line(error)
-                _log.warning("Cannot write %s: %s. Detection goes on.", self.name, self.failure)
+                cause = error.__cause__ or error  # the system's own words, from under our advice
+                self.failure = getattr(cause, "strerror", None) or first_line(error)
+                if not self._lossless:
+                    warn(f"Cannot write {self.name}: {self.failure}.")
             return False
         return True

@@ -1,7 +1,5 @@
-"""Finding and decoding image files."""
+"""Decoding image files."""
 
-import os
-import re
 import struct
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,13 +10,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from aeroedge.core.errors import InputError, require
-from aeroedge.core.frame import MAX_SIDE
+from aeroedge.core.frame import MAX_SIDE, Frame
+from aeroedge.core.notices import warn
+from aeroedge.core.stretch import Stretcher
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 MAX_PIXELS = 178_000_000  # Pillow's own limit; the largest survey cameras have 150 million
+_LEAST_PEAK_OF_16_BITS = 1 << 14  # a colour picture that stays below this holds a sensor's raw 10 to 14 bits
+_JPEG_START = b"\xff\xd8"
 HEADER_ERRORS = (OSError, SyntaxError, ValueError, TypeError, LookupError, ArithmeticError, struct.error)
 
 
@@ -26,18 +28,9 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
-def files_under(folder: Path) -> list[Path]:
-    """In order of name, through linked folders too, less hidden ones such as macOS's ._ files."""
-    found, visited = [], set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := Path(parent).resolve()) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-    # Numbers are compared as numbers: frame2 comes before frame10.
-    return sorted(found, key=lambda path: (re.sub(r"\d+", lambda n: n[0].zfill(20), str(path)), path))
+def is_photo(frame: Frame) -> bool:
+    """Whether it came from an image file. Frames of some videos have no time either."""
+    return frame.time_s is None and is_image(Path(frame.source or ""))
 
 
 def unreadable(paths: Sequence[Path]) -> InputError:
@@ -68,19 +61,40 @@ def opened(path: Path) -> Iterator["Image"]:
 def read_image(path: Path) -> np.ndarray | None:
     """Upright 8-bit BGR, or None if the file is damaged."""
     cv2 = require("cv2", "opencv")
-    with suppress(*HEADER_ERRORS), opened(path):  # OpenCV reads some kinds of TIFF that Pillow does not
-        pass
+    with suppress(*HEADER_ERRORS, EOFError), opened(path) as header:  # OpenCV reads kinds of TIFF that Pillow does not
+        _say_if_a_stack(path, header)
     try:
         data = path.read_bytes()
-        return None if _is_cut_off_jpeg(data) else cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
+        if data.startswith(_JPEG_START):
+            return None if _is_cut_off_jpeg(data) else cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
+        image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH)
     except (OSError, cv2.error):
         return None
+    if image is None:
+        return None
+    image = image if image.dtype == np.uint8 else _to_8_bits(image)
+    return cv2.cvtColor(image, cv2.COLOR_GRAY2BGR) if image.ndim == 2 else image
+
+
+def _to_8_bits(image: np.ndarray) -> np.ndarray:
+    if image.ndim == 3 and (image == image[..., :1]).all():  # grey, saved as colour
+        image = image[..., 0]
+    if image.ndim == 3 and image.dtype == np.uint16 and image.max() >= _LEAST_PEAK_OF_16_BITS:
+        return (image >> 8).astype(np.uint8)
+    return Stretcher()(image)
+
+
+def _say_if_a_stack(path: Path, header: "Image") -> None:
+    """Further pictures of another size are previews."""
+    if header.format in ("TIFF", "WEBP", "PNG") and getattr(header, "is_animated", False):
+        first_size = header.size
+        header.seek(1)
+        if header.size == first_size:
+            warn(f"{path} holds several pictures, and only the first is read. Save each as a file of its own.")
 
 
 def _is_cut_off_jpeg(data: bytes) -> bool:
     """OpenCV 4, which JetPack has, fills in the missing part and says nothing."""
-    if not data.startswith(b"\xff\xd8"):
-        return False
     at = 2
     while data[at : at + 1] == b"\xff" and data[at + 1 : at + 2] not in b"\xda\xff":
         at += 2 + int.from_bytes(data[at + 2 : at + 4], "big")  # past a header: its thumbnail has an end marker too

@@ -2,22 +2,27 @@
 
 import logging
 import math
+import re
 import threading
 import time
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from aeroedge.core.errors import DeviceError, InputError, first_line
+from aeroedge.core.fixed_options import FixedOptions
 from aeroedge.core.frame import Frame
 from aeroedge.core.redaction import shown, without_secrets_of
+from aeroedge.core.stretch import Stretcher
 from aeroedge.runtime import machine
 from aeroedge.runtime.backends.select import open_device
 from aeroedge.video import gstreamer
 from aeroedge.video.addresses import parse_address
 from aeroedge.video.sources.handover import Handover
 from aeroedge.video.sources.samples import FORMATS, host_frame
+from aeroedge.video.sources.udp import Sniffer
 
 JOIN_WITHIN_S = 10.0  # time enough to connect and to meet a key frame
 STALL_S = 2.0
@@ -32,7 +37,7 @@ IN_PLACE, ONE_COPY, HOST = TAILS
 _log = logging.getLogger("aeroedge")
 
 
-class LiveSource:
+class LiveSource(FixedOptions):
     """It runs while it is being iterated, and ends when the loop is left, `stop` is set or the clock passes `until_s`.
 
     A live pipeline gives its newest frame, and is rejoined whenever it is lost. Any other drops nothing, and ends.
@@ -44,9 +49,10 @@ class LiveSource:
     def __init__(self, address: str, *, zero_copy: bool = True, stop: threading.Event | None = None) -> None:
         on_jetson = machine.is_jetson()
         self.name, self._typed = shown(address), address
-        self._address = parse_address(address, on_jetson)
+        self._address, self._udp_codec = parse_address(address, on_jetson), "h264"
+        self._fix(zero_copy=zero_copy)
         self.memory = HOST
-        if on_jetson and not self._address.ends_in_rgb and gstreamer.has_element("nvvidconv"):
+        if on_jetson and not self._address.bypasses_nvmm and gstreamer.has_element("nvvidconv"):
             self.memory = IN_PLACE if zero_copy else ONE_COPY
         self.decoder: str | None = None
         self.gaps = 0  # how often it has been lost, whether or not it came back
@@ -70,17 +76,14 @@ class LiveSource:
         try:
             started_s, failure = time.monotonic(), None
             while handover.is_wanted:
-                memory, count = self.memory, handover.count
+                setup, count = (self.memory, self._udp_codec), handover.count
                 cause, may_pass = self._play(handover)
-                if memory != self.memory:
+                if setup != (self.memory, self._udp_codec):
                     continue
                 if cause is None:
                     break
                 if not handover.count and not (may_pass and time.monotonic() - started_s < JOIN_WITHIN_S):
-                    raise InputError(
-                        f"No video from {self.name}: {cause}. Check the address, the login, and that the camera is on "
-                        "and offers this mode."
-                    )
+                    raise InputError(f"No video from {self.name}: {cause}. {self._remedy()}")
                 if handover.count > count:
                     _log.warning("Lost %s (%s). Rejoining.", self.name, cause)
                     handover.lose()
@@ -96,6 +99,7 @@ class LiveSource:
         description = f"{self._address.pipeline} ! {TAILS[self.memory]} ! appsink name=frames sync=false max-buffers=1"
         with gstreamer.built(description, {"source": self._address.properties}) as pipeline:
             pipeline.connect("deep-element-added", self._on_element)
+            sniffer = Sniffer(pipeline.get_by_name("source")) if self._address.is_udp else None
             if (state := pipeline.set_state(gst.State.PAUSED)) != gst.StateChangeReturn.FAILURE:
                 pipeline.set_state(gst.State.PLAYING)
             is_live = state != gst.StateChangeReturn.ASYNC
@@ -114,18 +118,45 @@ class LiveSource:
                     del sample, frame  # the camera needs its buffer back
                     if not is_live:
                         continue  # an end that is already announced must wait for the last frames
+                if sniffer and self._takes_up(sniffer.codec):
+                    break
                 if message := gstreamer.ending(pipeline):
                     cause = without_secrets_of(self._typed, gstreamer.error_text(message) or "")
+                    if self.memory != HOST and not handover.count and re.search("not-(negotiated|linked)", cause):
+                        self.memory, self.why_copied = HOST, "nvvidconv does not take this format"
+                        break
                     if not is_live and handover.count and cause:
                         raise InputError(f"{self.name} failed after {handover.count} frames: {cause}. Check its input.")
                     return cause or ("it ended" if is_live or not handover.count else None), self._may_pass(message)
                 if time.monotonic() > deadline_s and (is_live or not handover.count):
-                    return "no frame came", False
+                    return self._silence(sniffer), False
         return None, False
+
+    def _takes_up(self, codec: str | None) -> bool:
+        """Whether the pipeline must be built again, for the codec that the packets show."""
+        if not (codec and self._address.guesses_codec) or codec == self._udp_codec:
+            return False
+        self._address, self._udp_codec = parse_address(self._typed, machine.is_jetson(), codec), codec
+        return True
+
+    def _silence(self, sniffer: Sniffer | None) -> str:
+        if not sniffer:
+            return "no frame came"
+        if not sniffer.packets:
+            return "no packet came"
+        return f"packets that look like {sniffer.codec or 'neither RTP nor MPEG-TS'} came, and gave no frame"
+
+    def _remedy(self) -> str:
+        if self._address.is_udp:
+            return (
+                "Send H.264, H.265 or JPEG over RTP, or MPEG-TS, to this computer and port, with a key frame and its "
+                "parameter sets every few seconds. Leave ?codec out, and it is found."
+            )
+        return "Check the address, the login, and that the camera is on and offers this mode."
 
     def _reader(self) -> Callable[[Any], Frame]:
         if self.memory != IN_PLACE:
-            return host_frame
+            return partial(host_frame, stretch=Stretcher())
         device = open_device("torch-cuda")  # in the primary context
         from aeroedge.video.sources.nvmm import SurfaceReader
 

@@ -10,7 +10,8 @@ from aeroedge.core.errors import InputError
 from aeroedge.core.frame import Frame
 from aeroedge.core.redaction import shown
 from aeroedge.video.addresses import is_camera
-from aeroedge.video.sources.images import IMAGE_SUFFIXES, files_under, is_image, read_image, unreadable
+from aeroedge.video.sources.folders import CONVERT_IT, files_under, images_among, is_other_picture, no_images_error
+from aeroedge.video.sources.images import is_image, read_image, unreadable
 from aeroedge.video.sources.sampling import spread
 
 if TYPE_CHECKING:
@@ -47,11 +48,10 @@ def open_files(path: str | Path) -> FrameSource:
     """An image, a video file, or a folder whose images (those in its subfolders too) are read in order of name."""
     path = Path(path)
     if path.is_dir():
-        if files := tuple(filter(is_image, files_under(path))):
-            return Images(files)
-        raise InputError(
-            f"{path} holds no images ({', '.join(IMAGE_SUFFIXES)}). Give a folder that does, or one video file."
-        )
+        files = files_under(path)
+        if images := images_among(files, path):
+            return Images(tuple(images))
+        raise no_images_error(files, path)
     if not path.is_file():
         remedy = "Put gst: before a GStreamer pipeline." if " ! " in str(path) else ""
         raise InputError(
@@ -60,6 +60,10 @@ def open_files(path: str | Path) -> FrameSource:
         )
     if is_image(path):
         return Images((path,))
+    if is_other_picture(path) and path.suffix.lower() != ".gif":
+        raise InputError(f"{path} is a {path.suffix[1:].upper()} picture, and those are not read. {CONVERT_IT}.")
+    if path.suffix.lower() in (".yaml", ".yml", ".json", ".xml", ".txt"):
+        raise InputError(f"{path} is text, and pictures are needed. Give an image, a folder of images or a video file.")
     from aeroedge.video.sources.video_file import open_video
 
     return open_video(path)

@@ -18,7 +18,7 @@ from aeroedge.runtime import machine
 from aeroedge.runtime.backends.select import open_device
 from aeroedge.runtime.backends.tensorrt_library import find_library
 from aeroedge.video import gstreamer
-from aeroedge.video.outputs.encoder import best_encoder
+from aeroedge.video.outputs.gstreamer_encoder import best_encoder
 from aeroedge.workflows.diagnosis.finding import Checks, Finding
 
 _OLDEST_L4T = (36, 4)  # JetPack 6.1

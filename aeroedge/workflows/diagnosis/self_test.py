@@ -21,7 +21,7 @@ from aeroedge.runtime.cpu import CpuPipeline
 from aeroedge.runtime.decode import DecodeOptions
 from aeroedge.runtime.detector import DEFAULT_IOU, DEFAULT_MAX_DETECTIONS, Detector
 from aeroedge.runtime.tiles import detect_in_tiles
-from aeroedge.video.outputs.sinks import write_image
+from aeroedge.video.outputs.pictures import write_image
 from aeroedge.video.sources import live
 from aeroedge.workflows.diagnosis.finding import Checks, Finding
 from aeroedge.workflows.diagnosis.tiny_model import STRIDE, tiny_model

@@ -13,7 +13,7 @@ from aeroedge.video import gstreamer
 from aeroedge.video.addresses import host_and_port
 from aeroedge.video.outputs.background import Writer
 from aeroedge.video.outputs.growing import GrowingFile
-from aeroedge.video.outputs.sinks import TICKS_PER_S, VideoTimeline, check_video_name
+from aeroedge.video.outputs.timeline import TICKS_PER_S, VideoTimeline
 
 ENCODERS = {
     "nvv4l2h264enc": "nvvidconv ! video/x-raw(memory:NVMM),format=NV12 ! nvv4l2h264enc bitrate={kbit_per_s}000 "
@@ -54,13 +54,12 @@ def rtp_target(url: str) -> dict[str, object]:
     raise InputError(f"Cannot send video to {url}. Give rtp://HOST:PORT, or a file's name.")
 
 
-class VideoStream(Writer):
+class GstreamerEncoder(Writer):
     """`target` is a new file, or the text rtp://HOST:PORT."""
 
     def __init__(self, target: Path | str) -> None:
         self._encoder, self._file = best_encoder(), None
         if isinstance(target, Path):
-            check_video_name(target)
             self._file = GrowingFile(target)
             self._tail = f"{_MUXERS[target.suffix.lower()]} ! fdsink"
             self._place: dict[str, object] = {"fd": self._file.file.fileno()}

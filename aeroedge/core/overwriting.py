@@ -1,0 +1,110 @@
+"""The one rule for outputs: aeroedge replaces only a file of the same kind that it wrote, unless it is told to.
+
+Each kind is known by its own bytes, so the rule holds for files that were copied or moved.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from aeroedge.core.errors import InputError
+from aeroedge.core.manifest import FILE_NAMES, MANIFEST, PREPARED
+from aeroedge.core.redaction import is_address, shown
+
+DRAWN_MARK = b"\nDrawn by aeroedge\n"  # after a picture's last byte, where viewers ignore it and editors drop it
+VIDEO_MARK = "Drawn by aeroedge"  # a video's comment
+
+
+class Kind(NamedTuple):
+    title: str
+    mark: bytes  # a regular expression
+    head_bytes: int = 4096  # where it is looked for
+    tail_bytes: int = 0
+
+    def matches(self, path: Path) -> bool:
+        try:
+            with path.open("rb") as file:
+                head = file.read(self.head_bytes)
+                file.seek(max(0, file.seek(0, os.SEEK_END) - self.tail_bytes))
+                return bool(re.search(self.mark, head) or re.search(self.mark, file.read()))
+        except OSError:
+            return False
+
+
+# A live camera's results match none of these: a flight cannot be run again.
+JSON_LINES = Kind("JSON lines", rb'\A\{"frame":\d+,"source":.*,"time_s":[^,]*,"truncated"', 1 << 16)
+MAP = Kind("a map", rb'(?s)\A\{"type":"FeatureCollection","format_version"(?!.*"unix_time_s":\d)')
+VIDEO = Kind("an annotated video", VIDEO_MARK.encode(), tail_bytes=4096)
+PICTURE = Kind("a picture", DRAWN_MARK + rb"\Z", 0, len(DRAWN_MARK))
+EXPORT = Kind("an exported model", rb"(?s)\n\x08aeroedge\x12", 0, 1 << 20)
+TABLE = Kind("a calibration table", rb'\A\{\s*"format_version": \d+,\s*"method"|\naeroedge-\w{64}', tail_bytes=256)
+EVALUATION = Kind("an evaluation", rb'\A\{\s*"map50": \S+,\s*"map50_95": \S+,\s*"precision"')
+SUBMISSION = Kind("VisDrone's results", rb"\A(?:-?\d+\.\d\d,){4}[01]\.\d{5},\d+,-1,-1\n")
+BENCHMARK = Kind(
+    "a benchmark report",
+    rb'\A# aeroedge benchmark\n|<title>aeroedge benchmark</title>|\A\{\s*"format_version": \d+,\s*"runs"',
+)
+DIAGNOSIS = Kind("a doctor's report", rb"\A[\w ]+: (?:ok|missing|failed): ")
+DEMO_TABLE = Kind("the demo's table", rb"\A\| Engine \| Runs on \|")
+
+Output = tuple[Path, Kind]
+
+
+def is_drawn(picture: Path) -> bool:
+    return PICTURE.matches(picture)
+
+
+def check_outputs(outputs: Sequence[Output], inputs: Iterable[str | Path | None], replace: bool) -> None:
+    """Call it before any work. `replace` frees other people's files, but never the job's own inputs."""
+    paths = [path for path, _ in outputs]
+    check_places(paths)
+    read = {_identity(Path(path)) for path in inputs if path and os.path.isfile(path)}  # noqa: PTH113 (never raises)
+    for path, kind in outputs:
+        if not path.exists():
+            continue
+        if not path.is_file():
+            raise InputError(f"{path} is a folder or a device, and a file is needed. Give a file name.")
+        if _identity(path) in read:
+            raise InputError(f"Writing {path} would overwrite an input of this same job. Choose another name.")
+        if _is_part_of_an_engine(path.resolve()):
+            raise InputError(f"{path} is part of an engine folder, which writing it would break. Choose another name.")
+        if not (replace or path.stat().st_size == 0 or kind.matches(path)):
+            raise InputError(
+                f"{path} exists, and is not {kind.title} that aeroedge made and can make again. "
+                "Choose another name, or pass --replace."
+            )
+
+
+def check_places(files: Sequence[Path], folders: Sequence[Path] = ()) -> None:
+    """That each can be written, and that none is in another's way."""
+    for path in (*files, *folders):
+        if is_address(str(path)):
+            raise InputError(f"{shown(str(path))} is an address, and a name on disk is needed. Give a path.")
+    taken: set[Path] = set()
+    for file in files:
+        if (place := file.resolve()) in taken:
+            raise InputError(f"Two outputs of this job are both {file}. Give each a name of its own.")
+        taken.add(place)
+    for folder in {*(place.parent for place in taken), *(folder.resolve() for folder in folders)}:
+        chain = (folder, *folder.parents)
+        if clash := taken.intersection(chain):
+            raise InputError(f"This job would write {clash.pop()} as a file and as a folder. Give each its own name.")
+        nearest = next(filter(os.path.exists, chain))
+        if not nearest.is_dir():
+            raise InputError(f"{nearest} is a file, and a folder is needed. Choose another name.")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise InputError(f"Cannot write into {nearest}. Choose a place that you can write to.")
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """The same through links, and under another letter case on an SD card."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _is_part_of_an_engine(path: Path) -> bool:
+    if path.parent.name == PREPARED:
+        return (path.parent.parent / MANIFEST).is_file()
+    return path.name in FILE_NAMES and (path.parent / MANIFEST).is_file()

@@ -1,0 +1,56 @@
+"""Raw 16-bit and float pictures, as thermal cameras give them, to 8 bits.
+
+A scene fills a few hundred of a sensor's 65,536 levels, so those levels are spread over all 256. Training,
+calibration and detection all come through here.
+"""
+
+import math
+
+import numpy as np
+
+CLIPPED_PERCENT = 0.01  # at either end: dead pixels, but not the small warm objects that are looked for
+_MOST_SAMPLES = 100_000
+_LEAST_SPAN = 64  # of whole numbers: a blank wall's noise is not blown up to fill the picture
+_SETTLING_FRAMES = 30
+
+
+class Stretcher:
+    """One for each video. Its range drifts after the scene's, so a hot object that comes into view causes no flash."""
+
+    def __init__(self) -> None:
+        self._range: np.ndarray | None = None
+
+    def __call__(self, raw: np.ndarray) -> np.ndarray:
+        """uint8 of the same shape. NaN becomes black."""
+        low, middle, high = _levels_in(raw)
+        if self._range is None or not self._range[0] <= middle <= self._range[1]:  # or the sensor changed its gain
+            self._range = np.array([low, high])
+        else:
+            self._range += ((low, high) - self._range) / _SETTLING_FRAMES
+        low, high = self._range.tolist()
+        if raw.dtype == np.uint16:
+            return _scaled(np.arange(1 << 16, dtype=np.float32), low, high).take(raw)
+        return _scaled(raw, low, high)
+
+
+def _levels_in(raw: np.ndarray) -> tuple[float, float, float]:
+    """The low end, the median and the high end."""
+    step = math.ceil(math.sqrt(raw.shape[0] * raw.shape[1] / _MOST_SAMPLES)) or 1
+    values = raw[::step, ::step].astype(np.float32).ravel()
+    values = np.sort(values[np.isfinite(values)])
+    if not len(values):
+        return 0, 0, 1
+    # A mosaic's empty border holds one value, far from the rest: 0, -9999 or the like.
+    inner = values[np.searchsorted(values, values[0], "right") : np.searchsorted(values, values[-1], "left")]
+    values = inner if len(inner) > len(values) / 100 else values
+    clipped = round(len(values) * CLIPPED_PERCENT / 100)
+    low, middle, high = values[[clipped, len(values) // 2, -1 - clipped]].tolist()
+    least_span = _LEAST_SPAN if raw.dtype.kind in "iu" else 1e-5 * max(abs(middle), 1e-6)
+    widening = max(0, least_span - (high - low)) / 2
+    return low - widening, middle, high + widening
+
+
+def _scaled(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        levels = (values.astype(np.float32) - low) * (255 / (high - low)) + 0.5
+    return np.fmin(np.fmax(levels, 0), 255).astype(np.uint8)

@@ -1,0 +1,42 @@
+"""DOTA: NAME.txt, with four corners and a class name on each line. A turned box becomes its bounds."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from aeroedge.core.errors import InputError
+from aeroedge.data.dataset import Dataset
+from aeroedge.data.formats.labels import NamedBox, Pairs, read_header, read_text, with_named_boxes
+from aeroedge.data.formats.tree import Splits, Tree
+
+_LINE = re.compile(r"((?:-?\d+(?:\.\d*)?[\s,]+){8})([^\W\d].*?)(?:[\s,]+([012]))?")
+_HEADING = re.compile(r"(?:imagesource|gsd|acquisition dates?):.*", re.I)
+
+
+def find(tree: Tree) -> Splits:
+    files = tree.with_suffix(".txt")
+    first = next((line for path in files if tree.has_image_for(path) for _, line in _lines(path)), "")
+    return tree.by_split(tree.pair(files), _read) if _LINE.fullmatch(first) else {}
+
+
+def _lines(path: Path) -> list[tuple[int, str]]:
+    lines = enumerate(map(str.strip, read_text(path).splitlines()), 1)
+    return [(number, line) for number, line in lines if line and not _HEADING.fullmatch(line)]
+
+
+def _read(pairs: Pairs) -> Dataset:
+    return with_named_boxes("DOTA", [(read_header(image), _boxes(labels) if labels else []) for image, labels in pairs])
+
+
+def _boxes(path: Path) -> list[NamedBox]:
+    boxes = []
+    for number, line in _lines(path):
+        if not (match := _LINE.fullmatch(line)):
+            raise InputError(
+                f"{path}, line {number}, is {line[:80]!r}. It must be four corners as x y, a class name, "
+                "and 0 or 1 for difficult."
+            )
+        corners = np.array(match[1].replace(",", " ").split(), float).reshape(4, 2)
+        boxes.append(NamedBox(match[2], [*corners.min(axis=0), *corners.max(axis=0)], match[3] in ("1", "2")))
+    return boxes

@@ -1,0 +1,62 @@
+"""Results as JSON lines, to a file or to another program."""
+
+import sys
+from collections.abc import Sequence
+from math import isnan
+from pathlib import Path
+
+import msgspec
+
+from aeroedge.core.detections import Detections
+from aeroedge.core.files import append_whole
+from aeroedge.core.stamp import Stamp
+from aeroedge.video.outputs.background import Writer
+from aeroedge.video.outputs.growing import GrowingFile
+
+STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
+
+
+def json_line(stamp: Stamp, found: Detections, class_names: Sequence[str]) -> bytes:
+    columns = found.xyxy.astype(float).round(2), found.confidence.astype(float).round(4), found.class_id
+    detections = [
+        {"xyxy": xyxy, "confidence": confidence, "class_id": class_id, "class_name": class_names[class_id]}
+        for xyxy, confidence, class_id in zip(*(column.tolist() for column in columns), strict=True)
+    ]
+    for name in ("tracker_id", "latitude", "longitude"):
+        if (column := getattr(found, name)) is not None:
+            for detection, value in zip(detections, column.round(7).tolist(), strict=True):
+                if not isnan(value):
+                    detection[name] = value
+    line: dict[str, object] = {"frame": stamp.frame, "source": stamp.source, "time_s": stamp.time_s}
+    if stamp.unix_time_s is not None:
+        line |= {"unix_time_s": stamp.unix_time_s, "dropped": stamp.dropped, "gap_s": stamp.gap_s}
+    return msgspec.json.encode(line | {"truncated": found.truncated, "detections": detections}) + b"\n"
+
+
+class LinesFile(GrowingFile):
+    def __init__(self, path: Path, class_names: Sequence[str]) -> None:
+        super().__init__(path)
+        self._class_names = class_names
+
+    def write(self, stamp: Stamp, found: Detections) -> None:
+        append_whole(self.file, json_line(stamp, found, self._class_names))
+
+
+def is_pipe(target: str) -> bool:
+    """Such a target is added to and never replaced, even where the shell has sent it to a file."""
+    is_descriptor = target in (*STANDARD_OUTPUT, "/dev/stderr") or target.startswith(("/dev/fd/", "/proc/self/fd/"))
+    return is_descriptor or Path(target).is_fifo() or Path(target).is_char_device()
+
+
+class LinesPipe(Writer):
+    def __init__(self, target: str, class_names: Sequence[str]) -> None:
+        self._class_names, self._is_ours = class_names, target not in STANDARD_OUTPUT
+        self._pipe = Path(target).open("a", encoding="utf-8") if self._is_ours else sys.stdout  # noqa: SIM115
+
+    def write(self, stamp: Stamp, found: Detections) -> None:
+        self._pipe.write(json_line(stamp, found, self._class_names).decode())
+        self._pipe.flush()
+
+    def close(self) -> None:
+        if self._is_ours:
+            self._pipe.close()
