@@ -1,6 +1,6 @@
 """Raw 16-bit and float pictures, as thermal cameras give them, to 8 bits.
 
-A scene fills a few hundred of a sensor's 65,536 levels, so those levels are spread over all 256. Training,
+A scene fills a few hundred of a sensor's 65,536 levels, so those levels are spread over most of 256. Training,
 calibration and detection all come through here.
 """
 
@@ -8,7 +8,8 @@ import math
 
 import numpy as np
 
-CLIPPED_PERCENT = 0.01  # at either end: dead pixels, but not the small warm objects that are looked for
+_OUTLYING_PERCENT = 0.01  # at either end: dead pixels, but not the small warm objects that are looked for
+_SCENE_LEVELS = 32, 240  # as thermal cameras set their own 8-bit pictures, which leaves room for a hotter object
 _MOST_SAMPLES = 100_000
 _LEAST_SPAN = 64  # of whole numbers: a blank wall's noise is not blown up to fill the picture
 _SETTLING_FRAMES = 30
@@ -22,15 +23,19 @@ class Stretcher:
 
     def __call__(self, raw: np.ndarray) -> np.ndarray:
         """uint8 of the same shape. NaN becomes black."""
+        with np.errstate(over="ignore"):  # a float64 past float32's range counts as infinite
+            return self._stretched(raw)
+
+    def _stretched(self, raw: np.ndarray) -> np.ndarray:
         low, middle, high = _levels_in(raw)
         if self._range is None or not self._range[0] <= middle <= self._range[1]:  # or the sensor changed its gain
             self._range = np.array([low, high])
         else:
             self._range += ((low, high) - self._range) / _SETTLING_FRAMES
-        low, high = self._range.tolist()
-        if raw.dtype == np.uint16:
-            return _scaled(np.arange(1 << 16, dtype=np.float32), low, high).take(raw)
-        return _scaled(raw, low, high)
+        black, white = _black_and_white(*self._range.tolist())
+        if raw.dtype == np.uint16:  # a picture that already fills its 16 bits is only scaled
+            return _scaled(np.arange(1 << 16), max(black, 0), min(white, 65535)).take(raw)
+        return _scaled(raw, black, white)
 
 
 def _levels_in(raw: np.ndarray) -> tuple[float, float, float]:
@@ -43,14 +48,19 @@ def _levels_in(raw: np.ndarray) -> tuple[float, float, float]:
     # A mosaic's empty border holds one value, far from the rest: 0, -9999 or the like.
     inner = values[np.searchsorted(values, values[0], "right") : np.searchsorted(values, values[-1], "left")]
     values = inner if len(inner) > len(values) / 100 else values
-    clipped = round(len(values) * CLIPPED_PERCENT / 100)
+    clipped = round(len(values) * _OUTLYING_PERCENT / 100)
     low, middle, high = values[[clipped, len(values) // 2, -1 - clipped]].tolist()
     least_span = _LEAST_SPAN if raw.dtype.kind in "iu" else 1e-5 * max(abs(middle), 1e-6)
     widening = max(0, least_span - (high - low)) / 2
     return low - widening, middle, high + widening
 
 
-def _scaled(values: np.ndarray, low: float, high: float) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        levels = (values.astype(np.float32) - low) * (255 / (high - low)) + 0.5
+def _black_and_white(low: float, high: float) -> tuple[float, float]:
+    darkest, brightest = _SCENE_LEVELS
+    level = (high - low) / (brightest - darkest)
+    return low - darkest * level, high + (255 - brightest) * level
+
+
+def _scaled(values: np.ndarray, black: float, white: float) -> np.ndarray:
+    levels = (values.astype(np.float32) - black) * (255 / (white - black)) + 0.5
     return np.fmin(np.fmax(levels, 0), 255).astype(np.uint8)

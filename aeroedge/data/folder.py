@@ -74,8 +74,8 @@ def read_for_training(folder: str | Path, val_folder: str | Path | None = None) 
         in_val = {one.path.resolve() for one in val.samples}
         unseen = [one for one in train.samples if one.path.resolve() not in in_val]
         if not unseen:
-            warn(f"Every training image is also in {origin}, whose scores would therefore mean nothing.")
-            val = None
+            warn(f"Every training image is also in {origin}, whose scores would say nothing of new footage.")
+            val = val if val_folder else None  # as asked for by name, to see whether a model can learn at all
         elif len(unseen) < len(train.samples):
             warn(f"{len(train.samples) - len(unseen)} training image(s) are also in {origin}, and are not trained on.")
             train = replace(train, samples=unseen)

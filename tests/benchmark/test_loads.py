@@ -1,11 +1,13 @@
 """Known answers, on a clock that only the test moves."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from aeroedge.benchmark import loads
 from aeroedge.benchmark.report import Load, Machine, Reading, Result, Run, Window
+from aeroedge.benchmark.startup import measure_startup
 from aeroedge.benchmark.verdicts import verdicts
 
 
@@ -58,3 +60,8 @@ def test_a_soak_names_its_fault(fault, said):
     run.readings = readings
     found = verdicts(run, result)
     assert len(found) == 4 and [one.text.split(":")[0] for one in found if one.is_good is False] == said
+
+
+def test_a_new_process_starts_beside_a_checkout_called_aeroedge(cpu_engine):
+    Path("aeroedge").mkdir()
+    assert measure_startup(cpu_engine, lambda: SimpleNamespace(gpu_memory_mb=None)) is not None

@@ -121,13 +121,13 @@ BAD_INPUT = {
     f"{BUILD} yolo.onnx --channel-order gbr": "gbr",
     f"{BUILD} yolo.onnx --class-names gone.txt": "Cannot read class names",
     "build-engine yolo.onnx -o frames": "not an engine folder",
-    "build-engine yolo.onnx -o notes.txt/engine": "Cannot write",
+    "build-engine yolo.onnx -o notes.txt/engine": "notes.txt is a file",
     INT8: "INT8 needs calibration",
     f"{INT8} --calibration nothing": "holds no images",
     f"{INT8} --calibration black": "black or blank",
     f"{INT8} --calibration broken": "half.jpg: cut off",
     f"{INT8} --calibration newer/manifest.json": "format version 99",
-    "calibrate yolo.onnx --data frames -o frames": "would overwrite",
+    "calibrate yolo.onnx --data frames -o frames": "is a folder",
     "export yolo.onnx -o yolo.onnx": "would overwrite",
     "detect engine broken/half.jpg --jsonl out.jsonl --video out.mp4": "half.jpg: cut off",
     "detect engine notes.txt": "is text",
@@ -135,7 +135,7 @@ BAD_INPUT = {
     "detect engine gone.mp4": "not a file or a folder",
     "detect engine frames --video out.gif": ".mp4",
     "detect engine frames --images frames": "overwrite an input",
-    "detect engine frames --jsonl engine/manifest.json": "would overwrite",
+    "detect engine frames --jsonl engine/manifest.json": "part of an engine folder",
     "detect engine frames --confidence 25": "from 0 to 1",
     "detect yolo.onnx frames": "aeroedge build-engine",
     "detect newer frames": "Upgrade aeroedge",
@@ -236,6 +236,9 @@ def test_from_a_dataset_to_a_score(aeroedge, tiny_set):
         ("evaluate starter --data DATA --confidence 25", "confidence is 25"),
         ("evaluate lost.safetensors --data DATA", "Cannot read lost.safetensors"),
         ("demo -o frames", "holds other files"),
+        ("fine-tune starter --data data.yaml -o t.json", "aeroedge train starter --data data.yaml"),
+        ("doctor -o yolo.onnx", "pass --replace"),
+        ("build-engine yolo.onnx --map car", "needs --val"),
     ],
 )
 def test_bad_input_to_the_commands_on_datasets(aeroedge, workspace, tiny_set, line, message):
@@ -257,3 +260,11 @@ def test_h_gives_help_and_a_second_path_is_never_dropped(aeroedge):
     assert aeroedge("-h") == aeroedge("--help") and aeroedge("detect -h") == aeroedge("detect --help")
     status, printed = aeroedge("evaluate engine --data a --data=b")
     assert status == 1 and "--data is given more than once" in printed
+
+
+@pytest.mark.slow
+def test_the_starter_is_built_once_when_it_is_given_to_detect(aeroedge):
+    cv2.imwrite("a.jpg", scene(0, (576, 1024)))
+    first, second = (aeroedge("detect starter a.jpg") for _ in range(2))
+    assert first[0] == second[0] == 0 and "Building starter once" in first[1] and "Building" not in second[1]
+    assert " car" in second[1]

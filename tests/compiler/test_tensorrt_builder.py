@@ -178,6 +178,9 @@ def test_timings_are_reused_and_a_bad_cache_is_replaced(gpu, play_tensorrt, onnx
         cache.write_bytes(bad)
         build_engine(onnx_file)
         assert cache.read_bytes() == gpu.name.encode() + b"+"
+    Path("notes.txt").write_text("mine")
+    build_engine(onnx_file, timing_cache="notes.txt")
+    assert Path("notes.txt").read_text() == "mine"
 
 
 @simulated

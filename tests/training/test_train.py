@@ -172,3 +172,15 @@ def test_a_run_that_diverges_stops_and_writes_no_checkpoint(tiny_set, monkeypatc
     with pytest.raises(ModelError, match=r"diverged.*learning_rate"):
         train("aerolight", tiny_set)
     assert not list(Path("run").glob("*.safetensors"))
+
+
+def test_fine_tuning_shows_the_starting_score_and_best_is_never_worse(monkeypatch):
+    scores = iter([(0.6, 0.4), (0.5, 0.3)])
+    monkeypatch.setattr(loop.Loop, "_score", lambda _: next(scores))
+    data, notes = write_tiny_set("data", 4), []
+    for _ in range(2):  # the second call finds the run finished
+        run = aeroedge.train("starter", data, "run", val=data, settings=BRIEF | {"epochs": 1}, on_note=notes.append)
+    assert run.start_scores == (0.6, 0.4) and notes.count("Before training: mAP50 60.0%, mAP50-95 40.0%.") == 2
+    start, best, last = (load_file(path) for path in (STARTER_FILE, run.best, run.last))
+    name = next(name for name in start if start[name].ndim == 4)
+    assert torch.equal(best[name].float(), start[name].float()) and not torch.equal(last[name], best[name])

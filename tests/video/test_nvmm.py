@@ -79,3 +79,10 @@ def test_a_surface_that_is_not_as_expected_is_copied_instead(gpu, camera, caplog
     assert [frame.index for frame in frames] == [0, 1, 2] and camera.memory == live.ONE_COPY and cause in caplog.text
     np.testing.assert_array_equal(frames[0].planes[1], FRAME.planes[1])
     assert surfaces.mapped == 0 and not gpu.egl_resources
+
+
+def test_a_format_that_the_converter_refuses_comes_by_host_memory(gpu, camera, monkeypatch):
+    monkeypatch.setitem(live.TAILS, live.IN_PLACE, "identity ! video/x-raw,format=NV12")
+    Path("raw").write_bytes(np.arange(160 * 120, dtype="<u2").tobytes())
+    thermal = LiveSource("gst:filesrc location=raw ! rawvideoparse format=gray16-le width=160 height=120")
+    assert [frame.pixel_format for frame in thermal] == ["gray"] and thermal.memory == live.HOST

@@ -11,8 +11,8 @@ from aeroedge import Detector, open_source, read_dataset
 from aeroedge.core.stretch import Stretcher
 from tests.support.pictures import assert_close, assert_same, scene
 
-GREY = cv2.normalize(cv2.GaussianBlur(scene()[..., 1], (0, 0), 1), None, 0, 255, cv2.NORM_MINMAX)
-RAW = GREY * np.uint16(2) + np.uint16(29000)
+GREY = cv2.normalize(cv2.GaussianBlur(scene()[..., 1], (0, 0), 1), None, 32, 240, cv2.NORM_MINMAX)
+RAW = GREY * np.uint16(3) + np.uint16(29000)
 
 
 def test_every_way_in_gives_the_same_picture(cpu_engine):
@@ -47,8 +47,10 @@ def test_dead_pixels_empty_borders_and_nan_do_not_flatten_the_scene():
         assert np.abs(Stretcher()(raw)[30:-30, 30:-30].astype(int) - GREY).mean() < 6
 
 
-def test_a_blank_scene_stays_blank_and_no_values_give_an_error():
+def test_full_and_blank_scenes_stay_so_and_no_values_give_an_error():
     rng = np.random.default_rng(0)
+    full = np.arange(256, dtype=np.uint16).repeat(4).reshape(32, 32)
+    np.testing.assert_array_equal(Stretcher()(full * np.uint16(257)), full)
     assert np.ptp(Stretcher()(rng.integers(29000, 29004, (50, 50), np.uint16))) < 20
     for _ in range(100):
         values = rng.choice([0, 1, -1e38, 3e38, 1e-40, 1e300, np.nan, np.inf, -np.inf], rng.integers(1, 4))

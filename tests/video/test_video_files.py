@@ -62,7 +62,7 @@ CONTAINERS = [
 def test_damage_is_named_and_the_frames_after_it_keep_their_times(name, codec, options):
     data = write(name, codec, **options)
     assert [frame.time_s for frame in open_source(name)] == pytest.approx(np.arange(COUNT) / FPS, abs=1e-3)
-    for share in (0.3, 0.52, 0.75):
+    for share in (0.3, 0.52, 0.65):
         at = int(len(data) * share)
         Path(name).write_bytes(data[:at])
         assert abs(len(read_damaged(name)) - share * COUNT) < 9

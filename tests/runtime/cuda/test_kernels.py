@@ -20,7 +20,7 @@ from aeroedge.runtime.cuda.pipeline import CudaPipeline  # noqa: E402
 pytestmark = pytest.mark.gpu
 
 FORMATS = [
-    *((name, {}) for name in ("bgr", "rgb", "bgrx")),
+    *((name, {}) for name in ("bgr", "rgb", "bgrx", "gray")),
     *(
         (name, {"matrix": matrix, "full_range": full_range})
         for name in ("nv12", "i420")

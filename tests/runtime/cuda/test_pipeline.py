@@ -242,7 +242,7 @@ def test_streaming_has_two_frames_in_flight_and_holds_them(owner, device, gpu, t
     with Detector(trt_engine) as detector:
         gpu.cuGraphLaunch = lambda *given: (launch(*given), in_flight.append(gpu.frames_in_flight()))
         list(detector.stream(camera()))
-        assert in_flight == [1, 2, 2, 2]
+        assert in_flight == [1, 1, 2, 2]  # the first is waited for, until a second buffer shows that there are two
         result = detector._pipeline.submit(Frame((next(camera()),)))
         gc.collect()
         assert [array() is not None for array in arrays] == [False] * 4 + [True]
