@@ -1,6 +1,7 @@
 """The list of commands, and how errors reach the user."""
 
 import logging
+import os
 import signal
 import sys
 from typing import Annotated
@@ -51,6 +52,7 @@ def _root(
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "ERROR")  # it would warn of every maker's tag in a TIFF
     logging.getLogger("aeroedge").handlers = [Notices()]
     logging.getLogger("aeroedge").setLevel(logging.INFO)
     try:

@@ -75,6 +75,9 @@ class Frame:
 
 def as_frame(image: Any, stretch: Stretcher | None = None) -> Frame:
     """A Frame, or a BGR or grey array as one. Raw grey goes through `stretch`, or else is stretched by itself."""
+    if isinstance(image, np.ndarray) and image.shape[2:] == (3,):
+        # `rgb[..., ::-1]` is turned back, since copying such a view is slow.
+        return Frame((image[..., ::-1],), "rgb") if image.strides[2] == -1 else Frame((image,))
     if isinstance(image, Frame):
         return image
     if image is None or isinstance(image, str | Path):
@@ -82,8 +85,6 @@ def as_frame(image: Any, stretch: Stretcher | None = None) -> Frame:
     shape = tuple(getattr(image, "shape", ()))
     if len(shape) == 2 or shape[2:] == (1,):
         return _grey_frame(image if len(shape) == 2 else image[:, :, 0], stretch)
-    if isinstance(image, np.ndarray) and shape[2:] == (3,) and image.strides[2] == -1:
-        return Frame((image[..., ::-1],), "rgb")  # turned back, since copying such a view is slow
     return Frame((image,))
 
 

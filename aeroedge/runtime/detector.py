@@ -25,6 +25,10 @@ Image = TypeVar("Image")
 DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS = 0.25, 0.7, 4096
 DEFAULT_OPTIONS = DecodeOptions(DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS)
 
+_forks: list[None] = []  # one for each fork that led to this process; asking for its id would cost every frame a call
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _forks.append(None))
+
 
 class Detector(FixedOptions):
     """Finds objects with an engine folder. One detector may be called from any number of threads.
@@ -57,7 +61,7 @@ class Detector(FixedOptions):
         self._fix(**vars(options), backend=backend or folder.manifest.backend, tile=tile)
         if iou != DEFAULT_IOU and not folder.manifest.contract.head.needs_nms:
             warn(f"{folder.path} needs no NMS, so an iou of {iou} changes nothing.")
-        self._fit, self._process = FitWatch(folder.path, folder.manifest.contract.input.size_hw), os.getpid()
+        self._fit, self._forks = FitWatch(folder.path, folder.manifest.contract.input.size_hw), len(_forks)
         self._pipeline: Pipeline | None = open_pipeline(folder, backend, options, tile)
         self.uses_cuda_graph = self._pipeline.uses_cuda_graph
 
@@ -100,7 +104,7 @@ class Detector(FixedOptions):
 
     def close(self) -> None:
         """Wait for frames in flight, then free the engine and its memory."""
-        if os.getpid() != self._process:
+        if self._forks != len(_forks):
             return  # it is the parent's to free
         pipeline, self._pipeline = self._pipeline, None
         if pipeline:
@@ -115,7 +119,7 @@ class Detector(FixedOptions):
     def _open(self) -> Pipeline:
         if (pipeline := self._pipeline) is None:
             raise EngineError("This Detector is closed. Use it inside its `with` block, or make a new one.")
-        if os.getpid() != self._process:
+        if self._forks != len(_forks):
             raise EngineError(
                 "This Detector was made before its process forked, and its threads and GPU stayed with the parent. "
                 "Make a Detector in each process, or start processes with multiprocessing's 'spawn'."

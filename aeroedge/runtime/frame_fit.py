@@ -15,13 +15,13 @@ class FitWatch:
 
     def __init__(self, engine: Path, input_hw: tuple[int, int]) -> None:
         self._engine, self._input_hw = quote(str(engine)), input_hw
-        self._last_hw: tuple[int, ...] = ()
+        self._last_shape: tuple[int, ...] = ()
         self._said: set[str] = set()
 
     def see(self, shape: tuple[int, ...]) -> None:
-        if shape[:2] == self._last_hw or len(shape) < 2:
+        if shape == self._last_shape or len(shape) < 2:
             return
-        self._last_hw = height, width = shape[0], shape[1]
+        self._last_shape, (height, width) = shape, shape[:2]
         content_hw = fit((height, width), self._input_hw).content_hw
         shrinking = max(height, width) / max(content_hw)
         sizes = f"A {width}x{height} frame is shrunk to {content_hw[1]}x{content_hw[0]}"

@@ -60,7 +60,7 @@ class Outputs:
             place = one.target if isinstance(one.target, str) else self._cleared_place(one)
             writer = self._writer(one.option, place, class_names)
             capacity = _WAITING_PICTURES if writer.draws else _WAITING_RESULTS
-            background = Background(str(one.target), writer, capacity, lossless)
+            background = Background("standard output" if place == "-" else str(one.target), writer, capacity, lossless)
             self.backgrounds.append(self._writers.enter_context(closing(background)))
 
     def write(self, frame: Frame, stamp: Stamp, found: Detections) -> None:

@@ -167,3 +167,9 @@ def test_a_coco_copy_with_odd_keys_gives_way_to_a_good_voc_copy(caplog):
     shutil.rmtree("d/val/Annotations")
     with pytest.raises(InputError, match=r"copy\.json is not COCO"):
         read_dataset("d")
+
+
+def test_a_yaml_file_with_other_line_ends_and_letter_case():
+    lay_out("ultralytics", "val", LABELS, False)
+    Path("d/mine.yaml").write_bytes(b"val: Images/VAL\rnames: [car, bus]\r")
+    assert objects_of(read_dataset("d")) == LABELS

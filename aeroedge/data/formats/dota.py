@@ -16,12 +16,13 @@ _HEADING = re.compile(r"(?:imagesource|gsd|acquisition dates?):.*", re.I)
 
 def find(tree: Tree) -> Splits:
     files = tree.with_suffix(".txt")
-    first = next((line for path in files if tree.has_image_for(path) for _, line in _lines(path)), "")
+    texts = (path.read_text(encoding="utf-8-sig", errors="replace") for path in files if tree.has_image_for(path))
+    first = next((line for text in texts for _, line in _lines(text)), "")
     return tree.by_split(tree.pair(files), _read) if _LINE.fullmatch(first) else {}
 
 
-def _lines(path: Path) -> list[tuple[int, str]]:
-    lines = enumerate(map(str.strip, read_text(path).splitlines()), 1)
+def _lines(text: str) -> list[tuple[int, str]]:
+    lines = enumerate(map(str.strip, text.splitlines()), 1)
     return [(number, line) for number, line in lines if line and not _HEADING.fullmatch(line)]
 
 
@@ -31,7 +32,7 @@ def _read(pairs: Pairs) -> Dataset:
 
 def _boxes(path: Path) -> list[NamedBox]:
     boxes = []
-    for number, line in _lines(path):
+    for number, line in _lines(read_text(path)):
         if not (match := _LINE.fullmatch(line)):
             raise InputError(
                 f"{path}, line {number}, is {line[:80]!r}. It must be four corners as x y, a class name, "

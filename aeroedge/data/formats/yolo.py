@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -37,7 +37,7 @@ _OVERHANG = 0.5  # tools let a box hang over the edge; past this, the numbers ar
 
 
 def find_described(tree: Tree) -> Splits:
-    files = [path for path in tree.with_suffix(*YAML) if re.search(rb"(?m)^\W{0,3}names\s*:", path.read_bytes())]
+    files = [path for path in tree.with_suffix(*YAML) if re.search(rb"(?:^|[\r\n])\W{0,3}names\s*:", path.read_bytes())]
     if not (files and any(tree.has_image_for(path) for path in tree.with_suffix(".txt"))):
         return {}
     files = [path for path in files if path.stem.lower() == "data"] or files
@@ -116,10 +116,24 @@ def _locate(written: str, within: Path, base: str) -> Path:
     if split := next(filter(None, map(split_word, reversed(own_parts))), None):
         here = [path for path in here if split in map(split_word, path.absolute().parts[-3:])]
     elsewhere = [Path(os.path.normpath(within.parent / prefix / written)) for prefix in (base, "")]
-    for path in (*here[:1], *elsewhere, *here[1:]):
+    candidates = (*here[:1], *elsewhere, *here[1:])
+    for path in itertools.chain(candidates, map(_in_any_case, here)):
         if path.exists():
             return path
     raise InputError(f"{within} names {written}, which does not exist. Make it a path from {within.parent}.")
+
+
+def _in_any_case(path: Path) -> Path:
+    """As Windows and macOS would find it."""
+    if path.exists() or not (parent := _in_any_case(path.parent)).is_dir():
+        return path
+    return _entries_by_folded_name(parent, parent.stat().st_mtime_ns).get(path.name.casefold(), path)
+
+
+@lru_cache(maxsize=16)
+def _entries_by_folded_name(folder: Path, _changed_ns: int) -> dict[str, Path]:
+    """Kept, since a list may name every image of a large folder in the wrong case."""
+    return {path.name.casefold(): path for path in folder.iterdir()}
 
 
 def _label_files(image_folder: Path) -> list[Path]:

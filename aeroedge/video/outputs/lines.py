@@ -1,6 +1,6 @@
 """Results as JSON lines, to a file or to another program."""
 
-import sys
+import os
 from collections.abc import Sequence
 from math import isnan
 from pathlib import Path
@@ -50,13 +50,12 @@ def is_pipe(target: str) -> bool:
 
 class LinesPipe(Writer):
     def __init__(self, target: str, class_names: Sequence[str]) -> None:
-        self._class_names, self._is_ours = class_names, target not in STANDARD_OUTPUT
-        self._pipe = Path(target).open("a", encoding="utf-8") if self._is_ours else sys.stdout  # noqa: SIM115
+        self._class_names = class_names
+        self._pipe = os.fdopen(os.dup(1), "wb") if target in STANDARD_OUTPUT else Path(target).open("ab")  # noqa: SIM115
 
     def write(self, stamp: Stamp, found: Detections) -> None:
-        self._pipe.write(json_line(stamp, found, self._class_names).decode())
+        self._pipe.write(json_line(stamp, found, self._class_names))
         self._pipe.flush()
 
     def close(self) -> None:
-        if self._is_ours:
-            self._pipe.close()
+        self._pipe.close()

@@ -67,8 +67,8 @@ class DamageWatch:
 
     def _has_skipped_to(self, byte: int) -> bool:
         if self._format in _SEARCHED_FORMATS:
-            length = min(byte - self._start_byte, _LONGEST_SEARCH_BYTES)
-            return _BLANK_BLOCK in os.pread(self._file.fileno(), length, self._start_byte)
+            self._file.seek(self._start_byte)
+            return _BLANK_BLOCK in self._file.read(min(byte - self._start_byte, _LONGEST_SEARCH_BYTES))
         return self._format in _PACKED_FORMATS and byte - self._end_byte > _MOST_BYTES_BETWEEN
 
     def _losses_s(self) -> list[float]:
