@@ -1,7 +1,7 @@
 """Where our command line differs from Typer's own."""
 
 import inspect
-from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, get_type_hints
 
@@ -36,11 +36,12 @@ def without_typed_secrets(message: str, arguments: list[str]) -> str:
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Of two files or folders given to one option, Typer would drop the first and say nothing."""
-        flags = Counter(argument.partition("=")[0] for argument in args)
+        words = [word for one in args for word in (one.split("=", 1) if one.startswith("--") else [one])]
         assert self.callback
         annotations = get_type_hints(inspect.unwrap(self.callback))
         for option in self.params:
             takes_one_path = annotations.get(option.name or "") in (Path, Path | None)
-            if takes_one_path and sum(flags[flag] for flag in option.opts if flag.startswith("-")) > 1:
+            given = {value for flag, value in pairwise(words) if flag.startswith("-") and flag in option.opts}
+            if takes_one_path and len(given) > 1:
                 raise InputError(f"{option.opts[0]} is given more than once, and takes one path. Keep one of them.")
         return super().parse_args(ctx, args)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import onnx
 
@@ -9,12 +10,14 @@ from aeroedge.compiler import graphs
 from aeroedge.compiler.graphs import add_node
 from aeroedge.compiler.importing.options import ModelOptions, metadata_of, write_metadata
 from aeroedge.compiler.importing.source import Source, load_source
-from aeroedge.core.contract import Contract
+from aeroedge.core.contract import Contract, InputSpec
 from aeroedge.core.files import whole_file
+from aeroedge.core.notices import warn
 from aeroedge.core.overwriting import EXPORT, check_outputs
 from aeroedge.core.progress import Progress, silent
 
 _OURS = "aeroedge/decode/"
+_USUAL = InputSpec((640, 640))
 
 
 def export(
@@ -34,6 +37,9 @@ def export(
     with whole_file(Path(output)) as draft:
         source = load_source(model, weights, options, progress)
         draft.write_bytes(_with_yolo_output(source).SerializeToString())
+    spec = source.contract.input
+    if msgspec.structs.replace(spec, pad_color=_USUAL.pad_color, size_hw=_USUAL.size_hw) != _USUAL:
+        warn(f"{output} does not take RGB scaled by 1/255, as other YOLO tools assume. Give them its preprocessing.")
     return source.contract
 
 

@@ -1,6 +1,8 @@
 """The object that runs on board."""
 
+import ctypes
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,9 +27,12 @@ Image = TypeVar("Image")
 DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS = 0.25, 0.7, 4096
 DEFAULT_OPTIONS = DecodeOptions(DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS)
 
-_forks: list[None] = []  # one for each fork that led to this process; asking for its id would cost every frame a call
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _forks.append(None))
+_CLOSED = "This Detector is closed. Use it inside its `with` block, or make a new one."
+_FORKED = (
+    "This Detector was made before its process forked, and its threads and GPU stayed with the parent. "
+    "Make a Detector in each process, or start processes with multiprocessing's 'spawn'."
+)
+_detectors: "weakref.WeakSet[Detector]" = weakref.WeakSet()
 
 
 class Detector(FixedOptions):
@@ -61,9 +66,11 @@ class Detector(FixedOptions):
         self._fix(**vars(options), backend=backend or folder.manifest.backend, tile=tile)
         if iou != DEFAULT_IOU and not folder.manifest.contract.head.needs_nms:
             warn(f"{folder.path} needs no NMS, so an iou of {iou} changes nothing.")
-        self._fit, self._forks = FitWatch(folder.path, folder.manifest.contract.input.size_hw), len(_forks)
+        self._fit = FitWatch(folder.path, folder.manifest.contract.input.size_hw)
         self._pipeline: Pipeline | None = open_pipeline(folder, backend, options, tile)
         self.uses_cuda_graph = self._pipeline.uses_cuda_graph
+        self._why_closed = _CLOSED
+        _detectors.add(self)
 
     def __call__(self, image: Any) -> Detections:
         """`image` is a Frame, or an array on the host or the GPU: BGR of (height, width, 3), or grey."""
@@ -104,8 +111,6 @@ class Detector(FixedOptions):
 
     def close(self) -> None:
         """Wait for frames in flight, then free the engine and its memory."""
-        if self._forks != len(_forks):
-            return  # it is the parent's to free
         pipeline, self._pipeline = self._pipeline, None
         if pipeline:
             pipeline.close()
@@ -118,10 +123,17 @@ class Detector(FixedOptions):
 
     def _open(self) -> Pipeline:
         if (pipeline := self._pipeline) is None:
-            raise EngineError("This Detector is closed. Use it inside its `with` block, or make a new one.")
-        if self._forks != len(_forks):
-            raise EngineError(
-                "This Detector was made before its process forked, and its threads and GPU stayed with the parent. "
-                "Make a Detector in each process, or start processes with multiprocessing's 'spawn'."
-            )
+            raise EngineError(self._why_closed)
         return pipeline
+
+
+def _leave_detectors_to_the_parent() -> None:
+    """In a forked child. Their pipelines are never freed there, since that would wait for threads that are gone."""
+    for detector in _detectors:
+        if detector._pipeline:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(detector._pipeline))
+            detector._pipeline, detector._why_closed = None, _FORKED
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_detectors_to_the_parent)
