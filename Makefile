@@ -56,8 +56,9 @@ compare-tiles: .venv/.installed .venv-peer/.installed
 	$(BIN)/python benchmarks/against_sahi.py --peer-python .venv-peer/bin/python --data $(DATA) \
 	    --calibration $(CALIBRATION) $(MODEL)
 
+# make compare-tracks ENGINE=engines/starter DATA=folder
 compare-tracks: .venv/.installed .venv-peer/.installed
-	$(BIN)/python benchmarks/against_trackers.py --peer-python .venv-peer/bin/python
+	$(BIN)/python benchmarks/against_trackers.py --peer-python .venv-peer/bin/python --data $(DATA) $(ENGINE)
 
 # make compare-training DATA=folder
 compare-training: .venv/.installed .venv-peer/.installed
@@ -101,5 +102,5 @@ $(ARM_STACK)/.installed: pyproject.toml tests/arm/emulator.py | .venv/.installed
 .venv-peer/.installed: Makefile
 	$(PYTHON) -m venv .venv-peer
 	.venv-peer/bin/python -m pip install -q ultralytics==8.4.190 onnx onnxruntime openvino nncf \
-	    sahi==0.12.8 trackers==2.6.1 msgspec
+	    sahi==0.12.8 trackers==2.6.1 msgspec av
 	touch $@

@@ -21,19 +21,22 @@ if TYPE_CHECKING:
     from aeroedge.compiler.importing.options import ModelOptions
     from aeroedge.compiler.int8.calibration import calibrate
     from aeroedge.compiler.recipe import read_recipe
+    from aeroedge.core.results import FoundObject, Result
     from aeroedge.data.folder import read_dataset
     from aeroedge.flight.camera import Camera
     from aeroedge.flight.locator import Locator
-    from aeroedge.flight.tracker import Tracker
     from aeroedge.models.catalog import list_models
+    from aeroedge.tracking.tracker import Tracker
     from aeroedge.training.fine_tune import fine_tune
     from aeroedge.training.train import train
+    from aeroedge.video.outputs.background import Writer
     from aeroedge.video.sources.live import LiveSource
     from aeroedge.workflows.benchmarking import benchmark_engines
     from aeroedge.workflows.demo import demo
     from aeroedge.workflows.detect import detect
     from aeroedge.workflows.doctor import doctor
     from aeroedge.workflows.evaluate import evaluate
+    from aeroedge.workflows.pipeline.pipeline import Pipeline
     from aeroedge.workflows.submission import write_submission
 
 __all__ = [
@@ -43,13 +46,17 @@ __all__ = [
     "Detector",
     "DeviceError",
     "EngineError",
+    "FoundObject",
     "Frame",
     "InputError",
     "LiveSource",
     "Locator",
     "ModelError",
     "ModelOptions",
+    "Pipeline",
+    "Result",
     "Tracker",
+    "Writer",
     "__version__",
     "annotate",
     "benchmark_engines",
@@ -78,10 +85,14 @@ _guard_onnxruntime()  # which would abort the process on a Jetson in a low power
 # These load on first use, so that a program pays only for those that it needs.
 _LAZY = {
     "Camera": "flight.camera",
+    "FoundObject": "core.results",
     "LiveSource": "video.sources.live",
     "Locator": "flight.locator",
     "ModelOptions": "compiler.importing.options",
-    "Tracker": "flight.tracker",
+    "Pipeline": "workflows.pipeline.pipeline",
+    "Result": "core.results",
+    "Tracker": "tracking.tracker",
+    "Writer": "video.outputs.background",
     "benchmark_engines": "workflows.benchmarking",
     "build_engine": "compiler.build",
     "calibrate": "compiler.int8.calibration",

@@ -12,7 +12,7 @@ from rclpy.duration import Duration
 from rclpy.qos import qos_profile_sensor_data
 from vision_msgs.msg import Detection2D, Detection2DArray, ObjectHypothesisWithPose
 
-from aeroedge import Detector, LiveSource, Tracker
+from aeroedge import Pipeline
 
 
 def to_messages(found, class_names, header):
@@ -32,18 +32,20 @@ def main():
     defaults = {"engine": "engines/starter", "source": "csi://0", "frame_id": "camera"}
     engine, source, frame_id = (node.declare_parameter(*pair).value for pair in defaults.items())
     publisher = node.create_publisher(Detection2DArray, "detections", qos_profile_sensor_data)
-    camera, tracker = LiveSource(source), Tracker()
-    node.context.on_shutdown(camera.stop.set)
-    with Detector(engine) as detector:
-        for frame, found in detector.stream(camera):
-            if not rclpy.ok():
-                break
-            message, age_s = Detection2DArray(), time.monotonic() - (frame.clock_s or time.monotonic())
-            message.header.stamp = (node.get_clock().now() - Duration(seconds=age_s)).to_msg()
-            message.header.frame_id = frame_id
-            message.detections = list(to_messages(tracker(found, frame.time_s), detector.class_names, message.header))
-            publisher.publish(message)
-            rclpy.spin_once(node, timeout_sec=0)
+    pipeline = Pipeline()
+    pipeline.add(engine, source)
+    node.context.on_shutdown(pipeline.stop.set)
+
+    @pipeline.on_frame
+    def publish(result):
+        message, age_s = Detection2DArray(), time.monotonic() - (result.frame.clock_s or time.monotonic())
+        message.header.stamp = (node.get_clock().now() - Duration(seconds=age_s)).to_msg()
+        message.header.frame_id = frame_id
+        message.detections = list(to_messages(result.found, result.class_names, message.header))
+        publisher.publish(message)
+        rclpy.spin_once(node, timeout_sec=0)
+
+    pipeline.run()
 
 
 if __name__ == "__main__":

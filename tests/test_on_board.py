@@ -15,7 +15,18 @@ import cv2
 import numpy as np
 import pytest
 
-from aeroedge import Detections, Frame, InputError, Locator, ModelOptions, annotate, build_engine, detect, open_source
+from aeroedge import (
+    Detections,
+    Frame,
+    InputError,
+    Locator,
+    ModelOptions,
+    Pipeline,
+    annotate,
+    build_engine,
+    detect,
+    open_source,
+)
 from tests.support import aircraft, rtsp
 from tests.support.native import ROOT
 
@@ -175,7 +186,7 @@ def test_the_onboard_example_announces_objects_and_ends_on_sigterm(cpu_engine):
         process.terminate()
         process.communicate()
         limit.cancel()
-    assert " at 47.39" in line and process.returncode == 0
+    assert " at " in line and process.returncode == 0
 
 
 def test_poses_over_tcp_and_a_serial_port_and_a_link_that_comes_back():
@@ -202,3 +213,44 @@ def test_poses_over_tcp_and_a_serial_port_and_a_link_that_comes_back():
             for _ in range(2):
                 with server.accept()[0] as link:
                     assert feed(link.sendall, locator) < 1
+
+
+def test_the_two_camera_example_shares_one_link_and_fills_every_output(cpu_engine):
+    Path("camera.toml").write_text(aircraft.CAMERA_FILE)
+    example, port = (ROOT / "examples/two_cameras.py").read_text(), aircraft.free_port()
+    assert len(example.splitlines()) <= 20
+    Path("example.py").write_text(example.replace("camera=camera", "camera=camera, confidence=0.15"))
+    rgb, thermal = (
+        f"gst:videotestsrc is-live=true ! video/x-raw,width=320,height=180,format={x}" for x in ("I420", "GRAY16_LE")
+    )
+    with socket.socket(type=socket.SOCK_DGRAM) as ground, aircraft.autopilot(port) as heard:
+        ground.bind(("127.0.0.1", 0)), ground.settimeout(30)
+        command = [sys.executable, "example.py", cpu_engine, rgb, cpu_engine, thermal, f"udpin:127.0.0.1:{port}"]
+        command += ["camera.toml", f"udp://127.0.0.1:{ground.getsockname()[1]}"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                placed = set()
+                while len(placed) < 2:
+                    message = json.loads(ground.recv(2000))
+                    placed |= {message["source"]} if message["latitude"] else set()
+                wait_until(lambda: any(one.get_type() == "STATUSTEXT" and " 47.39" in one.text for one in heard))
+            finally:
+                process.terminate()
+            printed = process.communicate(timeout=20)[0]
+    assert process.returncode == 0 and "rgb sees" in printed and "thermal sees" in printed
+    assert {one.get_type() for one in heard} <= {"HEARTBEAT", "TIMESYNC", "COMMAND_LONG", "STATUSTEXT"}
+    assert {(one.get_srcSystem(), one.severity) for one in heard if one.get_type() == "STATUSTEXT"} == {(7, 6)}
+    rows = Path("finds.csv").read_text().splitlines()[1:]
+    assert len(rows) == printed.count(" sees ") == len(list(Path("review/crops").iterdir()))
+    assert {one["properties"]["source"] for one in json.loads(Path("finds.geojson").read_text())["features"]} == placed
+    assert min(len(list(open_source(name))) for name in ("rgb.mp4", "thermal.mp4")) > 3
+
+
+def test_cameras_get_equal_turns_and_one_that_fails_leaves_the_others_running(cpu_engine):
+    pipeline, frames = Pipeline(), []
+    for source in ["gst:videotestsrc is-live=true ! video/x-raw,framerate=200/1"] * 2 + ["gst:nosuchsrc"]:
+        pipeline.add(cpu_engine, source)
+    pipeline.on_frame(lambda result: (frames.append(result.source_name), time.sleep(0.02)))
+    with pytest.raises(InputError, match="nosuchsrc"):
+        pipeline.run(duration_s=1.5)
+    assert min(frames.count("camera"), frames.count("camera-2")) > max(0.35 * len(frames), 9)

@@ -2,6 +2,8 @@
 
 import signal
 import threading
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,32 +13,44 @@ from rich.console import Console
 import aeroedge
 from aeroedge.cli.options import Replace, RunBackend, choice
 from aeroedge.cli.output import err, out, progress_bars
+from aeroedge.core.errors import InputError
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS
 from aeroedge.video.addresses import is_camera
 from aeroedge.video.outputs.lines import STANDARD_OUTPUT
 
 if TYPE_CHECKING:
-    from aeroedge.workflows.detect import DetectSummary
+    from aeroedge.workflows.pipeline.summary import Summary
 
 _SOURCE = "An image, a folder, a video file, csi://0, /dev/video0, rtsp://HOST/PATH, udp://:5600 or gst:PIPELINE."
 
 
 def detect(
     engine: Annotated[str, typer.Argument(metavar="ENGINE", help="An engine folder, a checkpoint, or starter.")],
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE)],
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help=_SOURCE)],
     jsonl: Annotated[
         list[str] | None, typer.Option(metavar="FILE", help="A line of JSON for each frame; - is standard output.")
     ] = None,
     video: Annotated[
         list[str] | None,
-        typer.Option(metavar="FILE", help="Annotated video: .mp4, .mov, .mkv, or rtp://HOST:PORT. It may be repeated."),
+        typer.Option(
+            metavar="FILE",
+            help="Annotated video: .mp4, .mov, .mkv, or rtp://HOST:PORT, then ?kbps=N if you like. It may be repeated.",
+        ),
     ] = None,
     images: Annotated[Path | None, typer.Option(help="Write annotated images into this folder.")] = None,
-    geojson: Annotated[
-        Path | None, typer.Option(help="Write a map: a point for each track, or object in a photo.")
+    csv: Annotated[Path | None, typer.Option(help="Write a table with a row for each object.")] = None,
+    review: Annotated[
+        Path | None, typer.Option(help="Write a page, to keep or reject each object, into this folder.")
     ] = None,
+    send: Annotated[
+        list[str] | None, typer.Option(metavar="TO", help="Tell the ground of each object: udp://HOST:PORT or mavlink.")
+    ] = None,
+    geojson: Annotated[Path | None, typer.Option(help="Write a map: a point for each object.")] = None,
     replace: Replace = False,
-    confidence: Annotated[float, typer.Option(help="Keep detections above this score.")] = DEFAULT_CONFIDENCE,
+    classes: Annotated[str | None, typer.Option(metavar="A,B", help="Report only these classes.")] = None,
+    confidence: Annotated[
+        str, typer.Option(metavar="X|NAME=X,...", help="The score to pass, as in 0.3 or 0.4,person=0.15.")
+    ] = str(DEFAULT_CONFIDENCE),
     iou: Annotated[float, typer.Option(help="NMS drops boxes that overlap by more than this.")] = DEFAULT_IOU,
     max_detections: Annotated[
         int, typer.Option(help="Past this, a frame is marked truncated.")
@@ -56,19 +70,23 @@ def detect(
 ) -> None:
     """Find objects in images, video or a live camera."""
     stop = threading.Event()
-    if is_camera(source):  # it has no end of its own, so a signal is how it ends well
+    if any(map(is_camera, sources)):  # it has no end of its own, so a signal is how it ends well
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
     with progress_bars() as progress:
         summary = aeroedge.detect(
             engine,
-            source,
+            sources,
             jsonl=jsonl,
             video=video,
             images=images,
+            csv=csv,
+            review=review,
+            send=send,
             geojson=geojson,
+            classes=None if classes is None else _parts(classes),
             replace=replace,
-            confidence=confidence,
+            confidence=_thresholds(confidence),
             iou=iou,
             max_detections=max_detections,
             backend=choice(backend),
@@ -86,23 +104,43 @@ def detect(
     _print_summary(summary, console)
     if summary.written:
         console.print(f"Wrote {', '.join(summary.written)}.")
-    elif not (video or jsonl):
-        console.print("To keep the results, add --jsonl, --video or --images.")
+    elif not (video or jsonl or send):
+        console.print("To keep the results, add --video, --csv, --review or --jsonl.")
 
 
-def _print_summary(summary: "DetectSummary", console: Console) -> None:
-    counts = ", ".join(f"{count} {name}" for name, count in summary.by_class.most_common()) or "nothing"
-    tracks = f", in {summary.tracks} track(s)" if summary.tracks else ""
+def _parts(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def _thresholds(text: str) -> dict[str, float]:
+    """A number with no name is for all other classes."""
+    pairs = [part.rpartition("=") for part in _parts(text)]
+    with suppress(ValueError):
+        thresholds = {name.strip() or "*": float(value) for name, _, value in pairs}
+        if 0 < len(thresholds) == len(pairs):
+            return thresholds
+    raise InputError(f"--confidence is {text!r}. Give a number such as 0.3, or some by class, as in 0.4,person=0.15.")
+
+
+def _counts(by_class: Counter[str]) -> str:
+    counts = ", ".join(f"{count} {name}" for name, count in by_class.most_common())
+    return f"{by_class.total()} object(s): {counts}" if counts else "nothing"
+
+
+def _print_summary(summary: "Summary", console: Console) -> None:
     rate = summary.frames / summary.elapsed_s
-    console.print(
-        f"{summary.frames} frame(s) with {summary.backend}, {rate:.1f} a second in all. Found {counts}{tracks}."
-    )
+    console.print(f"{summary.frames} frame(s) with {summary.backend}, {rate:.1f} a second in all.")
+    console.print(f"Found {_counts(summary.by_class)}.")
+    for name, by_class in summary.by_source.items() if len(summary.by_source) > 1 else ():
+        console.print(f"In {name}, {_counts(by_class)}.")
+    if summary.unsent:
+        console.print(f"{summary.unsent} object(s) were not sent: the link was down, or its ?rate= was too low.")
     if summary.dropped_frames or summary.gaps:
         console.print(
             f"{summary.dropped_frames} frame(s) gave way to newer ones. The stream had {summary.gaps} gap(s)."
         )
     if summary.located:
-        console.print(f"{summary.located} of {summary.by_class.total()} detections have a position.")
+        console.print(f"{summary.located} of {summary.detections} detections have a position.")
     for cause, count in summary.unlocated_frames.most_common():
         console.print(f"{count} frame(s) have no positions: {cause}.")
     for name, count in summary.left_out.items():

@@ -1,6 +1,7 @@
 """The evaluate command."""
 
 from pathlib import Path
+from shlex import quote
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,6 +13,7 @@ from aeroedge.core.errors import InputError
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
 
 if TYPE_CHECKING:
+    from aeroedge.evaluation.thresholds import AtRecall
     from aeroedge.workflows.evaluate import Evaluation
 
 _SIZES = {"small": "under 32x32", "medium": "up to 96x96", "large": "larger"}
@@ -24,6 +26,9 @@ def evaluate(
     split: Annotated[str | None, typer.Option(help="train, val or test (val, else test).")] = None,
     class_map: ClassMap = None,
     confidence: Annotated[float, typer.Option(help="For precision, recall, F1 and the pictures.")] = DEFAULT_CONFIDENCE,
+    recall: Annotated[
+        float | None, typer.Option(help="Give the confidence that finds this share of the objects, and its cost.")
+    ] = None,
     robustness: Annotated[
         bool, typer.Option("--robustness", help="Also score in low light, glare, motion blur, rain and fog.")
     ] = False,
@@ -40,8 +45,10 @@ def evaluate(
     shared = {"split": choice(split), "class_map": groups_of(class_map), "size_hw": size_hw_of(size)}
     shared |= {"device": choice(device), "backend": choice(backend)}
     if submission:
-        if output or robustness or as_json or replace:
-            raise InputError("--submission scores nothing, and takes none of -o, --robustness, --json and --replace.")
+        if output or recall or robustness or as_json or replace:
+            raise InputError(
+                "--submission scores nothing, and takes no -o, --recall, --robustness, --json or --replace."
+            )
         with progress_bars() as progress:
             count = aeroedge.write_submission(model, data, submission, progress=progress, **shared)
         out.print(f"Wrote {count} result files into {submission}.")
@@ -52,6 +59,7 @@ def evaluate(
             data,
             output,
             confidence=confidence,
+            recall=recall,
             robustness=robustness,
             replace=replace,
             progress=progress,
@@ -70,6 +78,18 @@ def _percent(*values: float | None) -> list[str]:
     return ["-" if value is None else f"{100 * value:.1f}" for value in values]
 
 
+def _print_thresholds(at_recall: tuple["AtRecall", ...]) -> None:
+    rows = [["Class", "Confidence", "Recall", "Precision", "False finds an image"]]
+    for one in at_recall:
+        confidence = "out of reach" if one.confidence is None else f"{one.confidence:g}"
+        rows.append([one.name or "All", confidence, *_percent(one.recall, one.precision), f"{one.false_per_image:.1f}"])
+    print_table(rows)
+    if any(one.confidence is None for one in at_recall):
+        out.print("Where the recall is out of reach, the row shows the most that is found.")
+    if reached := [f"{one.name}={one.confidence:g}" for one in at_recall if one.name and one.confidence is not None]:
+        out.print(f"For aeroedge detect: --confidence {quote(','.join(reached))}")
+
+
 def _print_evaluation(e: "Evaluation") -> None:
     out.print(f"{e.model} at {e.size_hw[1]}x{e.size_hw[0]} ({e.ran_with}) on {e.images} {e.data_format} images.")
     rows = [["Class", "Objects", "AP50", "AP50-95", "Precision", "Recall", "F1"]]
@@ -86,6 +106,8 @@ def _print_evaluation(e: "Evaluation") -> None:
         out.print(f"Not scored: {', '.join(left_out)}.")
     rows = [[_SIZES[name], str(one.objects), *_percent(one.map50, one.map50_95)] for name, one in e.by_size.items()]
     print_table([["Object size, pixels", "Objects", "mAP50", "mAP50-95"], *rows])
+    if e.at_recall:
+        _print_thresholds(e.at_recall)
     if e.robustness:
         rows = [
             [

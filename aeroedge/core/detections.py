@@ -17,6 +17,9 @@ class Detections:
     tracker_id: np.ndarray | None = None  # (n,) int64, from a Tracker
     latitude: np.ndarray | None = None  # (n,) float64 degrees, from `locate`; NaN where there is no position
     longitude: np.ndarray | None = None
+    carried: np.ndarray | None = (
+        None  # (n,) bool, from a Tracker: it was missed in this frame, and is where it should be
+    )
 
     def __len__(self) -> int:
         return len(self.xyxy)

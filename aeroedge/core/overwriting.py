@@ -36,6 +36,9 @@ class Kind(NamedTuple):
 # A live camera's results match none of these: a flight cannot be run again.
 JSON_LINES = Kind("JSON lines", rb'\A\{"frame":\d+,"source":.*,"time_s":[^,]*,"truncated"', 1 << 16)
 MAP = Kind("a map", rb'(?s)\A\{"type":"FeatureCollection","format_version"(?!.*"unix_time_s":\d)')
+_NOT_LIVE = rb"(?!.*,\"?\d{4}-\d\d-\d\dT[\d:]{8}Z)"
+OBJECTS = Kind("a table of objects", rb"(?s)\A\xef\xbb\xbfid,class_name,confidence,source,frame," + _NOT_LIVE)
+REVIEW = Kind("a review page", rb'(?s)<meta name="generator" content="aeroedge review \d+">' + _NOT_LIVE)
 VIDEO = Kind("an annotated video", VIDEO_MARK.encode(), tail_bytes=4096)
 PICTURE = Kind("a picture", DRAWN_MARK + rb"\Z", 0, len(DRAWN_MARK))
 EXPORT = Kind("an exported model", rb"(?s)\n\x08aeroedge\x12", 0, 1 << 20)

@@ -14,6 +14,8 @@ from aeroedge.core.overwriting import DRAWN_MARK
 from aeroedge.evaluation.matching import Matches
 from aeroedge.evaluation.scores import RECALLS, Ranking, confusion_matrix
 
+_MARKED_CONFIDENCES = (0.05, 0.1, 0.25, 0.5, 0.75)
+_PAPER = {"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1}
 _MOST_CURVES, _MOST_ROWS = 10, 20  # past these, the commonest classes are shown
 
 
@@ -35,6 +37,13 @@ def draw_pr_curves(path: Path, matches: Sequence[Matches], class_names: Sequence
             name = class_names[int(ranking.class_ids[row])]
             axes.plot(RECALLS, curves[row], linewidth=1.2, label=f" {name[:30]}  {curves[row].mean():.1%}")
         axes.plot(RECALLS, curves.mean(axis=0), "k", linewidth=3, label=f" all classes  {curves.mean():.1%}")
+        for confidence in _MARKED_CONFIDENCES:
+            # The mean curve has no thresholds of its own: these are the classes' mean precision and recall at each.
+            precision, recall, _ = ranking.precision_recall_f1(confidence).mean(axis=0)
+            if recall > 0:
+                axes.plot(recall, precision, "ko", markerfacecolor="white", zorder=3)
+                axes.annotate(f"{confidence:g}", (recall, precision), (6, 6), textcoords="offset points", bbox=_PAPER)
+        axes.plot([], [], "ko", markerfacecolor="white", label=" all, at a confidence")
         axes.set(title="Precision against recall, at IoU 0.5", xlabel="Recall", ylabel="Precision")
         axes.set(xlim=(0, 1), ylim=(0, 1.01))
         axes.grid(alpha=0.3)

@@ -91,6 +91,11 @@ class Ranking:
             curves[one, size, limit] = envelope[np.searchsorted(hits / max(int(self.objects[one, size]), 1), RECALLS)]
         return curves
 
+    def finds(self, row: int) -> tuple[np.ndarray, np.ndarray]:
+        """The confidences of one of `class_ids`, and their outcomes at IoU 0.5."""
+        confidences, outcome = self._by_class[row]
+        return confidences, outcome[0, 0]
+
     def precision_recall_f1(self, confidence: float) -> np.ndarray:
         """(classes, 3)."""
         rows = []

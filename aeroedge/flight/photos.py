@@ -70,6 +70,11 @@ class Photo:
         return (degrees + minutes / 60 + seconds / 3600) * (-1 if str(self._gps[side_tag]).startswith(negative) else 1)
 
 
+def is_dji_photo(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"drone-dji:" in file.read(_XMP_WITHIN_BYTES)
+
+
 def read_photo(path: Path, camera: Camera | None) -> tuple[Pose, Camera]:
     """`camera`, if given, stands in for the lens's tags."""
     try:

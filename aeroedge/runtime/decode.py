@@ -22,6 +22,11 @@ _CANDIDATES_PER_DETECTION = 8  # a head that needs NMS fires 4 to 5 cells for ea
 _NMS_CHUNK = 512  # bounds the pairs held at once, however crowded the frame
 
 
+def check_share(name: str, value: float) -> None:
+    if not (isinstance(value, Real) and 0 <= value <= 1):
+        raise InputError(f"{name} is {value!r}. It must be a number from 0 to 1, such as 0.25.")
+
+
 @dataclass(frozen=True)
 class DecodeOptions:
     confidence: float
@@ -29,9 +34,8 @@ class DecodeOptions:
     max_detections: int
 
     def __post_init__(self) -> None:
-        for name, value in (("confidence", self.confidence), ("iou", self.iou)):
-            if not (isinstance(value, Real) and 0 <= value <= 1):
-                raise InputError(f"{name} is {value!r}. It must be a number from 0 to 1, such as 0.25.")
+        check_share("confidence", self.confidence)
+        check_share("iou", self.iou)
         count = self.max_detections
         if not (isinstance(count, Real) and 1 <= count <= MAX_DETECTIONS_LIMIT and count == int(count)):
             raise InputError(

@@ -7,7 +7,7 @@ from math import ceil
 
 import numpy as np
 
-from aeroedge.core.boxes import paired_ious, pairs_along_x, survivors
+from aeroedge.core.boxes import areas, paired_ious, pairs_along_x, survivors
 from aeroedge.core.contract import Contract
 from aeroedge.core.detections import Detections
 from aeroedge.core.frame import Frame
@@ -17,6 +17,7 @@ from aeroedge.runtime.decode import DecodeOptions
 MIN_OVERLAP = 0.2  # of a tile's side
 _EDGE_PX = 3  # a box that ends this near a seam is taken for a piece of its object
 _SAME_IOU = 0.5
+_PIECE_SHARE = 0.8  # of a cut box, within a whole one
 _BOXES_PER_DETECTION = 4  # going into the merge, which bounds its time
 
 
@@ -68,7 +69,7 @@ def merge(parts: list[Detections], regions: np.ndarray, limit: int) -> Detection
 
     # Of two boxes on one object, a whole one beats a piece, and otherwise the surer wins. Class plays no part, since
     # half a truck looks like a car.
-    surer, other = _same_objects(xyxy, view, region)
+    surer, other = _same_objects(xyxy, view, region, is_cut)
     pieces, turned = is_cut[surer] & is_cut[other], is_cut[surer] & ~is_cut[other]
     winner, loser = np.where(turned, other, surer)[~pieces], np.where(turned, surer, other)[~pieces]
     alive = survivors(len(xyxy), winner, loser)
@@ -85,15 +86,23 @@ def merge(parts: list[Detections], regions: np.ndarray, limit: int) -> Detection
     return Detections(xyxy, confidence, class_id, truncated or len(kept) > limit)[kept[:limit]]
 
 
-def _same_objects(xyxy: np.ndarray, view: np.ndarray, region: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs from different regions that agree where both regions can see, as (lower, higher) positions."""
+def _same_objects(
+    xyxy: np.ndarray, view: np.ndarray, region: np.ndarray, is_cut: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs from different regions that show one object, as (lower, higher) positions.
+
+    They agree where both regions can see; or one is cut by a seam, and lies within the other, which is whole.
+    """
     one, other = pairs_along_x(xyxy[:, 0], xyxy[:, 2])
     near = (view[one] != view[other]) & (xyxy[one, 1] < xyxy[other, 3]) & (xyxy[other, 1] < xyxy[one, 3])
     one, other = one[near], other[near]
     seen = (
         xyxy[a].clip(region[b][:, [0, 1, 0, 1]], region[b][:, [2, 3, 2, 3]]) for a, b in ((one, other), (other, one))
     )
-    same = paired_ious(*seen) > _SAME_IOU
+    piece, whole = np.where(is_cut[one], one, other), np.where(is_cut[one], other, one)
+    inside = xyxy[piece].clip(xyxy[whole][:, [0, 1, 0, 1]], xyxy[whole][:, [2, 3, 2, 3]])
+    is_within = (is_cut[one] != is_cut[other]) & (whole < piece) & (areas(inside) > _PIECE_SHARE * areas(xyxy[piece]))
+    same = (paired_ious(*seen) > _SAME_IOU) | is_within
     return np.minimum(one, other)[same], np.maximum(one, other)[same]
 
 

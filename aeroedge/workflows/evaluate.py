@@ -18,6 +18,7 @@ from aeroedge.data.folder import read_dataset
 from aeroedge.evaluation.classes import Groups, map_classes
 from aeroedge.evaluation.matching import Matches
 from aeroedge.evaluation.scores import FOR_SCORING, Detect, Scores, match_dataset, score
+from aeroedge.evaluation.thresholds import AtRecall, at_recall
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
 from aeroedge.video.outputs.pictures import write_drawn
 from aeroedge.workflows.subject import Subject, open_subject
@@ -37,6 +38,7 @@ class Evaluation(Scores, frozen=True, kw_only=True):
     data_format: str
     scored_as: dict[str, str | None]  # each labelled class of the data; None if it was left out
     robustness: dict[str, Scores]  # empty unless it was asked for
+    at_recall: tuple[AtRecall, ...] = ()  # likewise
 
 
 def evaluate(
@@ -47,6 +49,7 @@ def evaluate(
     split: str | None = None,
     class_map: Groups | None = None,
     confidence: float = DEFAULT_CONFIDENCE,
+    recall: float | None = None,
     robustness: bool = False,
     size_hw: tuple[int, int] | None = None,
     device: str = "auto",
@@ -61,6 +64,8 @@ def evaluate(
     """
     if not FOR_SCORING.confidence <= confidence <= 1:
         raise InputError(f"confidence is {confidence}. It must be from {FOR_SCORING.confidence} to 1, such as 0.25.")
+    if recall is not None and not 0 < recall <= 1:
+        raise InputError(f"recall is {recall}. It must be above 0 and at most 1, such as 0.9.")
     if output:
         require("matplotlib", "evaluate")
         pictures = [(Path(output, name), PICTURE) for name in (_CURVES, _CONFUSION, *_FRAME_PICTURES)]
@@ -85,6 +90,7 @@ def evaluate(
             data_format=dataset.format,
             scored_as={name: (*classes.names, None)[classes.from_data[row]] for name, row in labelled.items()},
             robustness=_under_corruptions(detect, scored, confidence, progress) if robustness else {},
+            at_recall=tuple(at_recall(matches, classes.names, recall)) if recall else (),
         )
         if output:
             _write_pictures(Path(output), subject, matches, classes.names, confidence)

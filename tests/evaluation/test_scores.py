@@ -8,6 +8,7 @@ from aeroedge.data.formats.visdrone import CLASS_NAMES
 from aeroedge.evaluation.classes import map_classes
 from aeroedge.evaluation.matching import match
 from aeroedge.evaluation.scores import confusion_matrix, score
+from aeroedge.evaluation.thresholds import at_recall
 from tests.support.datasets import random_boxes, sample
 
 
@@ -121,3 +122,15 @@ def test_classes_go_by_name_or_by_group():
 def test_a_mapping_that_cannot_be_meant_is_refused(groups, message):
     with pytest.raises(InputError, match=message):
         map_classes(["car", "van"], ["car", "human"], groups, ["car", "human"])
+
+
+def test_the_threshold_for_a_recall_gives_that_recall_and_counts_its_false_finds():
+    labels = np.array([(20 * at, 0, 20 * at + 10, 10) for at in range(6)], np.float32)
+    xyxy = np.vstack([labels[:4], labels[:2] + 100, labels[5:]])
+    found = Detections(xyxy, np.array([0.9, 0.7, 0.5, 0.2, 0.6, 0.3, 0.1], np.float32), np.array([0] * 6 + [1]))
+    matches = [match(sample(labels, [0] * 5 + [1]), found)]
+    car, bus, both = at_recall(matches, ["car", "bus"], 0.6)
+    assert (car.confidence, car.recall, car.precision, car.false_per_image) == (0.4999, 0.6, 0.75, 1)
+    assert (bus.recall, bus.false_per_image, both.name, both.recall, both.false_per_image) == (1, 0, None, 4 / 6, 2)
+    car, *_ = at_recall(matches, ["car", "bus"], 0.9)
+    assert (car.confidence, car.recall) == (None, 0.8)

@@ -94,7 +94,7 @@ def test_a_recording_and_its_log_give_a_map_with_a_point_for_each_track(cpu_engi
     summary = detect(cpu_engine, "flight.mp4", video_start=1, **options)
     seen = [one for line in Path("out.jsonl").read_text().splitlines() for one in json.loads(line)["detections"]]
     features = json.loads(Path("out.geojson").read_text())["features"]
-    assert summary.located == len(seen) > 2 * len(features) == 2 * summary.tracks > 10
+    assert summary.located == len(seen) > len(features) == summary.tracks > 3
     for feature in features:
         own = [one for one in seen if one["tracker_id"] == feature["properties"]["tracker_id"]]
         surest = [

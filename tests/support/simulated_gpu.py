@@ -261,6 +261,14 @@ class SimulatedGpu:
         self.check_reachable(source, size, self.context)
         ctypes.memmove(target, source, size)
 
+    def cuMemcpy2DUnaligned(self, described):
+        """From the device to the host only. CUDA_MEMCPY2D is sixteen fields of eight bytes."""
+        fields = (ctypes.c_uint64 * 16).from_address(described)
+        source, source_pitch, target, target_pitch, width, height = (fields[at] for at in (4, 6, 10, 13, 14, 15))
+        assert (fields[2], fields[9]) == (2, 1) and width <= min(source_pitch, target_pitch)
+        for row in range(height):
+            self.cuMemcpyDtoH(target + row * target_pitch, source + row * source_pitch, width)
+
     # EGL images. Their memory is reachable only while they are registered.
 
     def cuGraphicsEGLRegisterImage(self, out, image, flags: c_uint):

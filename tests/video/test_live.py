@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
-from aeroedge import Detections, Detector, Frame, InputError, LiveSource, detect, open_source
+from aeroedge import Detections, Detector, Frame, InputError, LiveSource, Result, detect, open_source
 from aeroedge.core.stamp import Stamp
 from aeroedge.runtime.preprocess import RgbResizer
 from aeroedge.video import gstreamer
@@ -29,6 +29,10 @@ from tests.support.disks import room_for
 needs_gstreamer = pytest.mark.usefixtures("with_gstreamer")
 LIVE = "gst:videotestsrc is-live=true ! video/x-raw,width=64,height=48,framerate=200/1"
 NOTHING = Detections(np.zeros((0, 4)), np.zeros(0), np.zeros(0, int))
+
+
+def nothing_in(index):
+    return Result("camera", None, Stamp.of(Frame((None,), index=index)), NOTHING, [])
 
 
 def test_addresses_become_properties_and_never_pipeline_text():
@@ -128,7 +132,7 @@ def test_a_hundred_cameras_opened_and_closed_leave_nothing_behind(cpu_engine):
 def test_a_stuck_output_costs_its_own_frames_and_never_holds_the_cameras(cpu_engine, monkeypatch):
     held, release = [], threading.Event()
     monkeypatch.setattr(background, "CLOSE_WITHIN_S", 0.1)
-    monkeypatch.setattr(AnnotatedVideo, "write", lambda _, frame, found: (held.append(frame), release.wait()))
+    monkeypatch.setattr(AnnotatedVideo, "write", lambda _, result: (held.append(result.frame), release.wait()))
     with pytest.raises(InputError, match=r"out\.mp4: it was still being written.*lacks \d+ frame"):
         detect(cpu_engine, LIVE, jsonl="out.jsonl", video="out.mp4", duration_s=1)
     assert len(Path("out.jsonl").read_text().splitlines()) > 20 and held[0].planes[0].flags.owndata
@@ -136,23 +140,23 @@ def test_a_stuck_output_costs_its_own_frames_and_never_holds_the_cameras(cpu_eng
 
 
 def test_a_full_disk_leaves_whole_lines_and_writing_resumes_with_room():
-    stamp, writer = Stamp.of(Frame((None,))), LinesFile(Path("out.jsonl"), [])
-    with closing(Background("out.jsonl", writer, 100, lossless=False)) as sink:
+    writer = LinesFile(Path("out.jsonl"))
+    with closing(Background("out.jsonl", writer, lossless=False)) as sink:
         with room_for(200):
             for index in range(3):
-                sink.offer(lambda index=index: (stamp._replace(frame=index), NOTHING))
+                sink.offer(nothing_in(index))
             while not sink.failure:
                 time.sleep(0.01)
-        sink.offer(lambda: (stamp._replace(frame=9), NOTHING))
+        sink.offer(nothing_in(9))
     assert [json.loads(line)["frame"] for line in Path("out.jsonl").read_text().splitlines()] == [0, 1, 9]
     assert (sink.left_out, sink.failure) == (1, os.strerror(errno.EFBIG))
 
 
 def test_what_is_written_is_synced_even_when_nothing_follows(monkeypatch):
     synced = threading.Event()
-    with closing(Background("", LinesFile(Path("out.jsonl"), []), 9, lossless=False)) as sink:
+    with closing(Background("", LinesFile(Path("out.jsonl")), lossless=False)) as sink:
         monkeypatch.setattr(os, "fsync", lambda _: Path("out.jsonl").stat().st_size and synced.set())
-        sink.offer(lambda: (Stamp.of(Frame((None,))), NOTHING))
+        sink.offer(nothing_in(0))
         assert background.SYNC_EVERY_S <= 1 and synced.wait(5)
 
 

@@ -43,6 +43,8 @@ def test_the_kernel_reads_a_surface_in_place_and_it_is_then_released(gpu, play_t
         assert frame.index == 2 and camera.memory == live.IN_PLACE and len(expected) > 0
         assert gpu.frame_addresses.count(surfaces.addresses[0]) >= 3 and max(gpu.copied_bytes) < 1000
         np.testing.assert_array_equal(annotate(frame, found, "abc"), annotate(FRAME, found, "abc"))
+        np.testing.assert_array_equal(frame.planes[0].copy_to_host(row_step=7), FRAME.planes[0][::7])
+        np.testing.assert_array_equal(frame.cropped(20, 10, 60, 50).copied().planes[1], FRAME.planes[1][5:25, 10:30])
     del frame
     gc.collect()
     assert surfaces.mapped == 0 and not gpu.egl_resources

@@ -44,6 +44,8 @@ def jobs(cpu_engine, onnx_file, frames_folder, val):
         "out.mov": lambda **more: detect(cpu_engine, "clip.mp4", video="out.mov", **more),
         "out.mkv": lambda **more: detect(cpu_engine, "clip.mp4", video="out.mkv", **more),
         "out.geojson": lambda **more: detect(cpu_engine, "photo.jpg", geojson="out.geojson", **more),
+        "out.csv": lambda **more: detect(cpu_engine, "photo.jpg", csv="out.csv", **more),
+        "d/index.html": lambda **more: detect(cpu_engine, "photo.jpg", review="d", confidence=0.29, **more),
         "d/frame3.png": lambda **more: detect(cpu_engine, frames_folder, images="d", **more),
         "d/clip_000000.jpg": lambda **more: detect(cpu_engine, "clip.mp4", images="d", **more),
         "out.onnx": lambda **more: aeroedge.export(onnx_file, "out.onnx", **more),
@@ -90,7 +92,7 @@ def test_files_of_every_earlier_format_are_known_as_ours():
         ({"images": "linked.png"}, "is a file, and a folder is needed"),
         ({"jsonl": "engine/model.onnx", "replace": True}, "part of an engine folder"),
         ({"jsonl": "other.mp4"}, "is not JSON lines"),  # ours, and of another kind
-        ({"jsonl": "udp://127.0.0.1:5000"}, "give --jsonl - and pipe"),
+        ({"jsonl": "udp://127.0.0.1:5000"}, "use --send udp://"),
         ({"images": "udp://127.0.0.1:5000"}, "is an address"),
         ({"geojson": "-"}, "only --jsonl can go to a pipe"),
     ],
@@ -226,7 +228,7 @@ def test_a_drawn_photo_keeps_its_tags_and_is_upright(cpu_engine, name):
         ("photo.jpg", {"duration_s": 1}, "has no times"),
         ("photo.jpg", {"ground_height_m": 5}, "are for map positions"),
         ("photo.jpg", {"geojson": "a.geojson", "video_start": 3}, "names no such file"),
-        ("clip.mp4", {"camera": "camera.toml"}, "does nothing without --pose"),
+        ("clip.mp4", {"camera": ROOT / "examples/camera.toml"}, "does nothing without --pose"),
     ],
 )
 def test_an_option_that_would_do_nothing_is_refused(cpu_engine, jobs, source, options, message):

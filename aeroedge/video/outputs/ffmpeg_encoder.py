@@ -20,13 +20,14 @@ _MP4_OPTIONS = {"movflags": "hybrid_fragmented+frag_keyframe+delay_moov", "flush
 
 
 class FfmpegEncoder(GrowingFile):
-    def __init__(self, path: Path, fps: Fraction | None) -> None:
+    def __init__(self, path: Path, fps: Fraction | None, kbit_per_s: int | None = None) -> None:
         super().__init__(path)
         self._timeline = VideoTimeline(fps)
         options = {} if path.suffix.lower() == ".mkv" else _MP4_OPTIONS
         self._container = av.open(str(path.absolute()), "w", container_options=options)
         self._container.metadata["comment"] = VIDEO_MARK
-        self._stream = self._container.add_stream("libx264", self._timeline.rate, {"preset": "veryfast", "crf": "21"})
+        rate = dict.fromkeys(("b", "maxrate", "bufsize"), f"{kbit_per_s}k") if kbit_per_s else {"crf": "21"}
+        self._stream = self._container.add_stream("libx264", self._timeline.rate, {"preset": "veryfast"} | rate)
         self._stream.codec_context.time_base, self._stream.codec_context.colorspace = _TICK_S, _BT601
 
     def encode(self, image: np.ndarray, time_s: float | None) -> None:

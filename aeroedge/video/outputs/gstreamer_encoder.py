@@ -57,8 +57,8 @@ def rtp_target(url: str) -> dict[str, object]:
 class GstreamerEncoder(Writer):
     """`target` is a new file, or the text rtp://HOST:PORT."""
 
-    def __init__(self, target: Path | str) -> None:
-        self._encoder, self._file = best_encoder(), None
+    def __init__(self, target: Path | str, kbit_per_s: int | None = None) -> None:
+        self._encoder, self._file, self._kbit_per_s = best_encoder(), None, kbit_per_s
         if isinstance(target, Path):
             self._file = GrowingFile(target)
             self._tail = f"{_MUXERS[target.suffix.lower()]} ! fdsink"
@@ -67,10 +67,13 @@ class GstreamerEncoder(Writer):
             self._tail, self._place = "rtph264pay config-interval=-1 pt=96 ! udpsink", rtp_target(target)
         self._timeline, self._owner = VideoTimeline(Fraction(_NOMINAL_FPS)), ExitStack()
         self._pipeline: Any = None
+        self._due_s = 0.0
         self._failure: str | None = None
 
     def encode(self, image: np.ndarray, time_s: float | None) -> None:
         gst, cv2 = gstreamer.load(), require("cv2", "opencv")
+        if self._kbit_per_s and not self._has_room_for_a_frame(time_s):
+            return
         image, ticks = self._timeline.place(image, time_s)
         self._pipeline = self._pipeline or self._start(*image.shape[:2])
         source = self._pipeline.get_by_name("pictures")
@@ -96,9 +99,18 @@ class GstreamerEncoder(Writer):
         if self._file:
             self._file.close()
 
+    def _has_room_for_a_frame(self, time_s: float | None) -> bool:
+        """An encoder shares its bits among the nominal frames of a second, so more frames would overrun the rate."""
+        if time_s is None:
+            return True
+        if time_s < self._due_s - 0.5 / _NOMINAL_FPS:
+            return False
+        self._due_s = max(self._due_s, time_s - 0.5) + 1 / _NOMINAL_FPS
+        return True
+
     def _start(self, height: int, width: int) -> Any:
         caps = f"video/x-raw,format=BGRx,width={width},height={height},framerate={_NOMINAL_FPS}/1"
-        kbit_per_s = max(500, round(width * height * _NOMINAL_FPS * _BITS_PER_PIXEL / 1000))
+        kbit_per_s = self._kbit_per_s or max(500, round(width * height * _NOMINAL_FPS * _BITS_PER_PIXEL / 1000))
         encoder = ENCODERS[self._encoder].format(kbit_per_s=kbit_per_s)
         description = (
             f"appsrc name=pictures format=time caps={caps} ! {encoder} ! h264parse ! {self._tail} name=end sync=false"

@@ -9,6 +9,7 @@ import msgspec
 
 from aeroedge.core.detections import Detections
 from aeroedge.core.files import append_whole
+from aeroedge.core.results import Result
 from aeroedge.core.stamp import Stamp
 from aeroedge.video.outputs.background import Writer
 from aeroedge.video.outputs.growing import GrowingFile
@@ -27,6 +28,8 @@ def json_line(stamp: Stamp, found: Detections, class_names: Sequence[str]) -> by
             for detection, value in zip(detections, column.round(7).tolist(), strict=True):
                 if not isnan(value):
                     detection[name] = value
+    for row in () if found.carried is None else found.carried.nonzero()[0]:
+        detections[row]["carried"] = True
     line: dict[str, object] = {"frame": stamp.frame, "source": stamp.source, "time_s": stamp.time_s}
     if stamp.unix_time_s is not None:
         line |= {"unix_time_s": stamp.unix_time_s, "dropped": stamp.dropped, "gap_s": stamp.gap_s}
@@ -34,12 +37,8 @@ def json_line(stamp: Stamp, found: Detections, class_names: Sequence[str]) -> by
 
 
 class LinesFile(GrowingFile):
-    def __init__(self, path: Path, class_names: Sequence[str]) -> None:
-        super().__init__(path)
-        self._class_names = class_names
-
-    def write(self, stamp: Stamp, found: Detections) -> None:
-        append_whole(self.file, json_line(stamp, found, self._class_names))
+    def write(self, result: Result) -> None:
+        append_whole(self.file, json_line(result.stamp, result.found, result.class_names))
 
 
 def is_pipe(target: str) -> bool:
@@ -49,12 +48,11 @@ def is_pipe(target: str) -> bool:
 
 
 class LinesPipe(Writer):
-    def __init__(self, target: str, class_names: Sequence[str]) -> None:
-        self._class_names = class_names
+    def __init__(self, target: str) -> None:
         self._pipe = os.fdopen(os.dup(1), "wb") if target in STANDARD_OUTPUT else Path(target).open("ab")  # noqa: SIM115
 
-    def write(self, stamp: Stamp, found: Detections) -> None:
-        self._pipe.write(json_line(stamp, found, self._class_names))
+    def write(self, result: Result) -> None:
+        self._pipe.write(json_line(result.stamp, result.found, result.class_names))
         self._pipe.flush()
 
     def close(self) -> None:

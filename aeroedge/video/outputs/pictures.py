@@ -2,18 +2,18 @@
 
 import io
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from aeroedge.core.detections import Detections
 from aeroedge.core.errors import require
 from aeroedge.core.files import whole_file
 from aeroedge.core.frame import Frame
 from aeroedge.core.overwriting import DRAWN_MARK
+from aeroedge.core.results import Result
 from aeroedge.video.outputs.background import Writer
 from aeroedge.video.outputs.draw import annotate
 from aeroedge.video.sources.images import HEADER_ERRORS, is_photo, opened
@@ -75,13 +75,15 @@ def _upright(xmp: bytes) -> bytes:
 
 
 class AnnotatedPictures(Writer):
-    """`name_of` gives a frame's place within the folder."""
+    """`names` gives, by source, a frame's place within the folder."""
 
-    draws = True
+    needs_frame = True
 
-    def __init__(self, folder: Path, name_of: Callable[[Frame], Path], class_names: Sequence[str]) -> None:
-        self._folder, self._name_of, self._class_names = folder, name_of, class_names
+    def __init__(self, folder: Path, names: Mapping[str, Callable[[Frame], Path]]) -> None:
+        self._folder, self._names = folder, names
 
-    def write(self, frame: Frame, found: Detections) -> None:
-        original = Path(str(frame.source)) if is_photo(frame) else None
-        write_drawn(self._folder / self._name_of(frame), annotate(frame, found, self._class_names), original)
+    def write(self, result: Result) -> None:
+        assert result.frame
+        original = Path(str(result.frame.source)) if is_photo(result.frame) else None
+        picture = annotate(result.frame, result.found, result.class_names)
+        write_drawn(self._folder / self._names[result.source_name](result.frame), picture, original)

@@ -1,13 +1,11 @@
 """Annotated video, to a file or over RTP."""
 
-from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from aeroedge.core.detections import Detections
 from aeroedge.core.errors import InputError
-from aeroedge.core.frame import Frame
+from aeroedge.core.results import Result
 from aeroedge.video.outputs.background import Writer
 from aeroedge.video.outputs.draw import annotate
 from aeroedge.video.outputs.gstreamer_encoder import GstreamerEncoder
@@ -26,20 +24,21 @@ def check_video_name(path: Path) -> None:
 class AnnotatedVideo(Writer):
     """`target` is a new file, or the text rtp://HOST:PORT."""
 
-    draws = True
+    needs_frame = True
 
-    def __init__(self, target: Path | str, class_names: Sequence[str], fps: Fraction | None, of_camera: bool) -> None:
-        self._class_names = class_names
+    def __init__(self, target: Path | str, fps: Fraction | None, kbit_per_s: int | None, of_camera: bool) -> None:
         self._encoder: GstreamerEncoder | FfmpegEncoder
         if of_camera or isinstance(target, str):
-            self._encoder = GstreamerEncoder(target)
+            self._encoder = GstreamerEncoder(target, kbit_per_s)
         else:
             from aeroedge.video.outputs import ffmpeg_encoder  # slow to load
 
-            self._encoder = ffmpeg_encoder.FfmpegEncoder(target, fps)
+            self._encoder = ffmpeg_encoder.FfmpegEncoder(target, fps, kbit_per_s)
 
-    def write(self, frame: Frame, found: Detections) -> None:
-        self._encoder.encode(annotate(frame, found, self._class_names), frame.time_s)
+    def write(self, result: Result) -> None:
+        assert result.frame
+        picture = annotate(result.frame, result.found, result.class_names, result.counts)
+        self._encoder.encode(picture, result.frame.time_s)
 
     def sync(self) -> None:
         self._encoder.sync()

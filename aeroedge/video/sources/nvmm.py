@@ -104,12 +104,16 @@ class SurfacePlane(View):
             "version": 3,
         }
 
-    def copy_to_host(self) -> np.ndarray:
-        start, size_bytes = self.span()
-        data = np.empty(size_bytes, np.uint8)
+    def copy_to_host(self, row_step: int = 1) -> np.ndarray:
+        """Every `row_step`th row."""
+        pixels, copy = np.empty((-(-self.shape[0] // row_step), *self.shape[1:]), np.uint8), cu.CUDA_MEMCPY2D()
+        copy.srcMemoryType, copy.srcDevice = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, self.address
+        copy.dstMemoryType, copy.dstHost = cu.CUmemorytype.CU_MEMORYTYPE_HOST, pixels.ctypes.data
+        copy.srcPitch, copy.dstPitch = self.strides[0] * row_step, pixels.strides[0]
+        copy.WidthInBytes, copy.Height = pixels.strides[0], len(pixels)
         with current(self.owner.context):
-            call(cu.cuMemcpyDtoH, data.ctypes.data, start, size_bytes)
-        return np.ndarray(self.shape, np.uint8, data, 0, self.strides)
+            call(cu.cuMemcpy2DUnaligned, copy)  # the plain call may refuse a pitch that CUDA did not choose
+        return pixels
 
 
 def _checked(mapped: MappedBuffer, size_hw: tuple[int, int]) -> _Parameters:

@@ -1,4 +1,4 @@
-"""How the whole picture moved between two frames, judged from boxes alone, so that no pixel leaves the GPU.
+"""How the whole picture moved between two frames, judged from boxes alone. It serves where picture_motion.py cannot.
 
 Points are complex numbers, x + iy. A turn and a zoom are then one multiplication.
 """

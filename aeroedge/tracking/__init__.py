@@ -1,0 +1,1 @@
+"""From boxes to objects: ids that follow them, and a record of each."""

@@ -1,0 +1,1 @@
+"""An offline page on which a person keeps or rejects each object."""
