@@ -6,7 +6,7 @@ BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 $(if $(ALL),--all)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT := libgirepository1.0-dev libcairo2-dev gir1.2-gst-plugins-base-1.0 gir1.2-gst-rtsp-server-1.0 gstreamer1.0-libav \
-       $(addprefix gstreamer1.0-plugins-,base good bad ugly)
+       $(addprefix gstreamer1.0-plugins-,base good bad ugly) chromium
 REPORT ?= out/gpu-check
 ARM_STACK ?= .venv-arm
 # The real Python bindings of each supported TensorRT. The tests hold our calls against them.
@@ -29,7 +29,7 @@ test: lint .venv/tensorrt/.installed
 test-arm: $(ARM_STACK)/.installed
 	AEROEDGE_ARM_STACK=$(abspath $(ARM_STACK)) $(PYTEST) tests/arm
 
-# For Debian and Ubuntu: what the camera tests need. The two halves can run at once.
+# For Debian and Ubuntu: what the tests of cameras and of the review page need. The two halves can run at once.
 test-setup: system-packages .venv/tensorrt/.installed
 
 system-packages:

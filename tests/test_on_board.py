@@ -71,9 +71,7 @@ def test_a_slow_reader_gets_fresh_frames_and_places_marks_within_a_metre():
     assert np.percentile(ages_s[5:], 90) < 2 / 30
     assert len(misses_m) > 200 and misses_m.max() < 1
     assert sum(frame.dropped + 1 for frame in frames) == frames[-1].index + 1 > 190
-    assert (
-        frames[-1].source == camera.url.replace(f"pilot:{rtsp.PASSWORD}", "***") and frames[-1].pixel_format == "i420"
-    )
+    assert frames[-1].source == "rtsp://***" and frames[-1].pixel_format == "i420"
 
     assert {message.get_type() for message in sent} == {"HEARTBEAT", "TIMESYNC", "COMMAND_LONG"}
     commands = [message for message in sent if message.get_type() == "COMMAND_LONG"]
@@ -118,7 +116,7 @@ def test_one_command_from_rtsp_and_mavlink_to_video_and_a_map_through_an_outage(
 
 def test_a_camera_that_goes_silent_is_rejoined_and_a_wrong_login_is_named():
     with rtsp.RtspCamera("marks") as camera:
-        with pytest.raises(InputError, match=r"//\*\*\*@.*Unauthorized") as refusal:
+        with pytest.raises(InputError, match=r"//\*\*\*.*Unauthorized") as refusal:
             next(iter(open_source(camera.url.replace("s3cr", "wrong"))))
         assert "wrong" not in str(refusal.value)
         frames = iter(open_source(camera.url))
@@ -229,8 +227,9 @@ def test_the_two_camera_example_shares_one_link_and_fills_every_output(cpu_engin
         command += ["camera.toml", f"udp://127.0.0.1:{ground.getsockname()[1]}"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             try:
-                placed = set()
+                placed, deadline_s = set(), time.monotonic() + 60
                 while len(placed) < 2:
+                    assert time.monotonic() < deadline_s
                     message = json.loads(ground.recv(2000))
                     placed |= {message["source"]} if message["latitude"] else set()
                 wait_until(lambda: any(one.get_type() == "STATUSTEXT" and " 47.39" in one.text for one in heard))

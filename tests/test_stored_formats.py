@@ -9,15 +9,17 @@ import msgspec
 import numpy as np
 import pytest
 
-from aeroedge import Detections, Detector, benchmark_engines, build_engine, inspect_engine
+from aeroedge import Detections, Detector, Result, benchmark_engines, build_engine, inspect_engine
 from aeroedge.core.layer_report import read_layer_report
 from aeroedge.core.manifest import EngineFolder
 from aeroedge.core.stamp import Stamp
-from aeroedge.flight.geojson import GeoJsonWriter
 from aeroedge.models.catalog import Architecture
 from aeroedge.models.checkpoint import Checkpoint, write_tensors
+from aeroedge.tracking.ledger import Ledger
 from aeroedge.training.run_folder import load_state
+from aeroedge.video.outputs.geojson import GeoJsonWriter
 from aeroedge.video.outputs.lines import json_line
+from aeroedge.video.outputs.table import CsvWriter
 from aeroedge.workflows.evaluate import Evaluation
 from tests.support.pictures import assert_close, scene
 
@@ -71,12 +73,16 @@ def test_a_version_1_evaluation_report_is_read_whole():
     )
 
 
-def test_maps_and_json_lines_keep_every_field_that_they_have_had():
+def test_maps_tables_and_json_lines_keep_every_field_that_they_have_had():
     found = Detections(np.array([[1, 2, 3, 4]]), np.array([0.5]), np.array([0]), False, *np.array([[7], [47], [8]]))
     stamp = Stamp(3, "csi://0", 0.1, 1.8e9, 2, 0.0)
-    with closing(GeoJsonWriter(Path("map.geojson"), ["car"])) as writer:
-        writer.write(stamp, found)
-        writer.finish()
+    objects = Ledger("camera", ["car"], iter(()), keeps_crops=False).see(None, stamp, found, 0.1)
+    for writer in (GeoJsonWriter(Path("map.geojson")), CsvWriter(Path("table.csv"))):
+        with closing(writer):
+            writer.write(Result("camera", None, stamp, found, ["car"], objects))
+            writer.finish()
+    new, old = (path.read_text(encoding="utf-8").splitlines() for path in (Path("table.csv"), STORED / "table-v1.csv"))
+    assert all(line.startswith(start) for line, start in zip(new, old, strict=True))
     assert holds(json.loads(Path("map.geojson").read_text()), json.loads((STORED / "map-v1.geojson").read_text()))
     assert holds(json.loads(json_line(stamp, found, ["car"])), json.loads((STORED / "line.jsonl").read_text()))
 
