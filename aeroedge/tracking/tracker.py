@@ -70,7 +70,7 @@ class Tracker:
         tracks, is_followed = self._still_open(before_s) or seen[single[:0]], np.zeros(len(rows), bool)
         if len(tracks):
             track, sighting, _ = self._follow(tracks, seen, before_s, ground_motion)
-            tracks.correct(track, seen, sighting, self.time_s)
+            tracks.correct(track, seen, sighting, self.time_s, self.time_s - before_s)
             is_followed[single[sighting]] = True
         else:
             self._motion = Motion()

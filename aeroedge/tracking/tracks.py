@@ -11,6 +11,7 @@ _EDGE_PX = 2  # a box that ends this near the picture's edge is cut by it
 _TOLL = (
     0.9  # of evidence, a frame: boxes that are barely over the threshold confirm a track slowly, and weak ones never
 )
+_USUAL_FPS, _MOST_WEIGHT = 30, 4
 _RECENT_SHARE = 0.3  # of the latest frame in a track's strength
 _STANDING_SIZES_PER_S, _STANDING_AFTER_S = 0.5, 0.2
 
@@ -78,7 +79,7 @@ class Tracks:
         hidden = np.maximum(_as_xy(sides - own), 0) * np.abs(cut)
         return self.centre[rows] + _as_points(hidden * cut) / 2, own + _as_points(hidden)
 
-    def correct(self, rows: np.ndarray, seen: "Tracks", sighting: np.ndarray, time_s: float) -> None:
+    def correct(self, rows: np.ndarray, seen: "Tracks", sighting: np.ndarray, time_s: float, step_s: float) -> None:
         """An alpha-beta filter. Its gains start at those of a straight-line fit, and fall to a floor."""
         if (is_entering := self.is_partial[rows]).any():
             self._grow(rows[is_entering], seen, sighting[is_entering])
@@ -96,7 +97,9 @@ class Tracks:
         strength = np.zeros(len(self))  # a track that was missed had none
         strength[rows] = seen.strength[sighting]
         self.strength = self.strength + _RECENT_SHARE * (strength - self.strength)
-        self.evidence = np.maximum(self.evidence + strength - _TOLL, 0)
+        # A slow engine sees an object in fewer frames, and each of them tells more.
+        weight = min(max(step_s * _USUAL_FPS, 1), _MOST_WEIGHT)
+        self.evidence = np.maximum(self.evidence + weight * (strength - _TOLL), 0)
         # What speed a standing object seems to have is noise, and would carry it off while it is unseen.
         is_slow = np.abs(self.velocity) < _STANDING_SIZES_PER_S * size_px(self.sides)
         self.velocity[is_slow & (self.seen_s < time_s - _STANDING_AFTER_S)] = 0

@@ -85,6 +85,13 @@ def test_only_strong_boxes_start_a_track_and_a_glimpse_is_never_shown():
     assert ids_in(follow([boxes_at((90, 90), confidence=0.2)] * 9, confidence=[0.1, 0.9, 0.9, 0.9])) == {1}
 
 
+def test_a_slow_engine_confirms_a_faint_object_in_as_short_a_time():
+    for fps, frames in [(30, 14), (10, 6)]:
+        tracker = Tracker()
+        shown = [len(tracker(boxes_at((90, 90), confidence=0.3), index / fps)) for index in range(frames)]
+        assert shown == [0] * (frames - 1) + [1]
+
+
 def test_a_track_neither_blinks_nor_changes_class():
     sure, weak, as_van = (boxes_at((90, 90), **more) for more in ({}, {"confidence": 0.15}, {"class_id": 1}))
     results = follow([*[sure] * 5, *[weak] * 30, *[sure] * 5, boxes_at(), boxes_at(), as_van, sure, as_van])
