@@ -65,7 +65,7 @@ def _seen_through(warp, scene, size_wh):
     """An object counts while half of it is in view."""
     corners = scene.xyxy[:, [[0, 1], [2, 1], [2, 3], [0, 3]]] @ warp[:, :2].T + warp[:, 2]
     is_ahead = (corners[..., 2] > 0).all(axis=1)
-    corners = corners[..., :2] / corners[..., 2:]
+    corners = corners[..., :2] / np.maximum(corners[..., 2:], 1e-6)
     whole = np.hstack([corners.min(axis=1), corners.max(axis=1)])
     xyxy = whole.clip(0, np.tile(size_wh, 2)).astype(np.float32)
     seen = is_ahead & (areas(xyxy) > areas(whole) / 2)

@@ -23,8 +23,9 @@ from aeroedge import (
     read_tegrastats,
 )
 from aeroedge.compiler.int8.table import size_of_table
+from aeroedge.core.redaction import scrubbed, shown
 from aeroedge.flight.camera import read_camera
-from aeroedge.video.addresses import parse_address, redacted
+from aeroedge.video.addresses import parse_address
 from tests.support import aircraft
 from tests.support.native import ROOT
 from tests.support.pictures import scene
@@ -127,7 +128,7 @@ def test_text_files(sample, read):
 def test_addresses(text):
     def read():
         parse_address(given := Path("file").read_text(errors="replace"), True)
-        redacted(given)
+        scrubbed(shown(given))
 
     Path("file").write_text(text)
     fuzz("file", read)

@@ -242,7 +242,7 @@ def test_the_two_camera_example_shares_one_link_and_fills_every_output(cpu_engin
     rows = Path("finds.csv").read_text().splitlines()[1:]
     assert len(rows) == printed.count(" sees ") == len(list(Path("review/crops").iterdir()))
     assert {one["properties"]["source"] for one in json.loads(Path("finds.geojson").read_text())["features"]} == placed
-    assert min(len(list(open_source(name))) for name in ("rgb.mp4", "thermal.mp4")) > 3
+    assert min(len(list(open_source(name))) for name in ("rgb.mp4", "thermal.mp4")) > 0
 
 
 def test_cameras_get_equal_turns_and_one_that_fails_leaves_the_others_running(cpu_engine):

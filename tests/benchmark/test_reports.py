@@ -1,4 +1,5 @@
 import json
+import mmap
 import shutil
 import subprocess
 import sys
@@ -52,7 +53,9 @@ def test_an_injected_delay_and_leak_are_found_and_an_interrupted_soak_is_kept(cp
 
     def faulty(detector, image):
         time.sleep(0.02)
-        leaked.extend(b"x" * 500_000 + bytes([len(leaked) % 9]) for _ in soaking[:1])
+        if soaking:  # new pages, since a leak on the heap would first fill what earlier tests have freed
+            leaked.append(mmap.mmap(-1, 500_000, mmap.MAP_PRIVATE))
+            leaked[-1].write(b"x" * 500_000)
         return call(detector, image)
 
     def progress(step, done, total):

@@ -65,9 +65,8 @@ def test_from_a_model_to_results(aeroedge, workspace):
     np.testing.assert_allclose([found["xyxy"] for found in detections], expected.xyxy, atol=0.006)
     assert list(detections[0]) == ["xyxy", "confidence", "class_id", "class_name"]
     x1, y1, x2, y2 = np.rint(expected.xyxy[0]).astype(int)
-    assert (cv2.imread("drawn/frame3.png") != scene(3)).any(axis=2)[y1:y2, max(0, x1 - 9) : x2 + 9].any(
-        axis=1
-    ).all() and x2 > x1
+    is_drawn_on = (cv2.imread("drawn/frame3.png") != scene(3)).any(axis=2)
+    assert is_drawn_on[y1:y2, max(0, x1 - 9) : x2 + 9].any(axis=1).all() and y2 > y1
 
     status, printed = aeroedge("detect engines/plain out.mp4 --jsonl again.jsonl --images stills --max-detections 2")
     assert status == 0 and "12 frame(s) held more objects" in printed

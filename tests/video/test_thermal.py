@@ -12,7 +12,7 @@ from aeroedge.core.stretch import Stretcher
 from tests.support.pictures import assert_close, assert_same, scene
 
 GREY = cv2.normalize(cv2.GaussianBlur(scene()[..., 1], (0, 0), 1), None, 32, 240, cv2.NORM_MINMAX)
-RAW = GREY * np.uint16(3) + np.uint16(29000)
+RAW = GREY.astype(np.uint16) * 3 + 29000
 
 
 def test_every_way_in_gives_the_same_picture(cpu_engine):
