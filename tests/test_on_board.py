@@ -253,3 +253,9 @@ def test_cameras_get_equal_turns_and_one_that_fails_leaves_the_others_running(cp
     with pytest.raises(InputError, match="nosuchsrc"):
         pipeline.run(duration_s=1.5)
     assert min(frames.count("camera"), frames.count("camera-2")) > max(0.35 * len(frames), 9)
+
+
+def test_gstreamers_classes_are_made_before_cameras_threads_could_race_to():
+    program = "from aeroedge.video.gstreamer import load; m = load('GstVideo')"
+    program += "; print('VideoColorimetry' in vars(getattr(m, '_introspection_module', m)))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "True"

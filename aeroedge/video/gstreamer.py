@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,10 +14,16 @@ from aeroedge.core.redaction import without_secrets_of
 
 PACKAGES = "python3-gi gir1.2-gst-plugins-base-1.0 gstreamer1.0-plugins-{good,bad,ugly} gstreamer1.0-libav"
 _MAP_READ = 1
+_loading = threading.Lock()
+
+
+def load(namespace: str = "Gst") -> Any:
+    with _loading:
+        return _load(namespace)
 
 
 @cache
-def load(namespace: str = "Gst") -> Any:
+def _load(namespace: str) -> Any:
     try:
         importlib.import_module("gi").require_version(namespace, "1.0")
         module = importlib.import_module(f"gi.repository.{namespace}")
@@ -27,6 +34,10 @@ def load(namespace: str = "Gst") -> Any:
         ) from error
     if namespace == "Gst":
         module.init([])
+    # PyGObject makes each class at its first use. Two cameras' threads that do so at once get two, which do not mix.
+    for name in dir(module):
+        if name[0].isupper() and not name.isupper():
+            getattr(module, name)
     return module
 
 

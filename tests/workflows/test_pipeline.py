@@ -137,3 +137,11 @@ def test_what_cannot_work_is_refused_at_the_start(cpu_engine, clip, options, mes
     with pytest.raises(InputError, match=message):
         detect(cpu_engine, **{"source": clip, "csv": "t.csv"} | options)
     assert list(map(str, Path().iterdir())) == [clip]
+
+
+@pytest.mark.slow
+def test_the_vehicles_in_a_real_clip_are_counted_to_within_a_fifth(shared):
+    labels = np.loadtxt(shared / "video/uav0000305_tracks.txt", delimiter=",")
+    true_count = len(np.unique(labels[np.isin(labels[:, 7], (4, 5, 6, 9)), 1]))
+    detect("starter", shared / "video/uav0000305_overlay.mp4", classes=["car", "van", "truck", "bus"], csv="t.csv")
+    assert len(rows_of("t.csv")) == pytest.approx(true_count, rel=0.2)
