@@ -60,12 +60,16 @@ def augment(
     settings: Settings,
     pad_color: tuple[int, int, int],
     rng: np.random.Generator,
+    class_weights: np.ndarray | None = None,
 ) -> tuple[np.ndarray, list[np.ndarray]]:
-    """A picture led by each sample, as (batch, height, width, 3) uint8 RGB, and each picture's (n, 5) labels."""
+    """A picture led by each sample, as (batch, height, width, 3) uint8 RGB, and each picture's (n, 5) labels.
+
+    Windows are placed over the objects of a class in proportion to its weight.
+    """
     count = len(samples)
     mixed = np.flatnonzero(rng.random(count) < settings.mixup)
     leaders = [*samples, *(samples[one] for one in rng.integers(count, size=len(mixed)))]
-    plans = [_plan(leader, samples, canvas_hw, settings, rng) for leader in leaders]
+    plans = [_plan(leader, samples, canvas_hw, settings, rng, class_weights) for leader in leaders]
     canvases = np.empty((len(plans), *canvas_hw, 3), np.uint8)
     for sample in dict.fromkeys(samples):
         image = sample.read()
@@ -82,23 +86,36 @@ def augment(
 
 
 def _plan(
-    leader: Sample, others: Sequence[Sample], canvas_hw: tuple[int, int], settings: Settings, rng: np.random.Generator
+    leader: Sample,
+    others: Sequence[Sample],
+    canvas_hw: tuple[int, int],
+    settings: Settings,
+    rng: np.random.Generator,
+    class_weights: np.ndarray | None,
 ) -> list[Window]:
     is_mosaic = rng.random() < settings.mosaic
     rows, columns = ([0, int(side * rng.uniform(0.25, 0.75)), side] if is_mosaic else [0, side] for side in canvas_hw)
     places = [(x1, y1, x2, y2) for (y1, y2), (x1, x2) in product(pairwise(rows), pairwise(columns))]
     shown = [leader, *(others[one] for one in rng.integers(len(others), size=len(places) - 1))]
-    return [_window(sample, place, settings, rng) for sample, place in zip(shown, places, strict=True)]
+    return [_window(sample, place, settings, rng, class_weights) for sample, place in zip(shown, places, strict=True)]
 
 
-def _window(sample: Sample, place: tuple[int, int, int, int], settings: Settings, rng: np.random.Generator) -> Window:
+def _window(
+    sample: Sample,
+    place: tuple[int, int, int, int],
+    settings: Settings,
+    rng: np.random.Generator,
+    class_weights: np.ndarray | None,
+) -> Window:
     """Its zoom is about that at which the runtime would show the image to the network."""
     gain_xy = settings.zoom ** rng.uniform(-1, 1) / np.array(fit(sample.size_hw, settings.size_hw).to_frame_xy)
     place_xy = np.subtract(place[2:], place[:2])
     slack = place_xy - gain_xy * sample.size_hw[::-1]  # negative where the image is the larger
     shift_xy = slack * rng.random(2)
     if len(sample.xyxy) and rng.random() < _AIMED_SHARE:
-        centre = sample.xyxy[rng.integers(len(sample.xyxy))].reshape(2, 2).mean(axis=0)
+        weights = np.ones(len(sample.xyxy)) if class_weights is None else class_weights[sample.class_id]
+        aimed_at = rng.choice(len(weights), p=weights / weights.sum())
+        centre = sample.xyxy[aimed_at].reshape(2, 2).mean(axis=0)
         shift_xy = (place_xy * rng.random(2) - centre * gain_xy).clip(np.minimum(slack, 0), np.maximum(slack, 0))
     if rng.random() < settings.flip:
         gain_xy[0], shift_xy[0] = -gain_xy[0], place_xy[0] - shift_xy[0]

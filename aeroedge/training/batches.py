@@ -4,7 +4,6 @@ import itertools
 from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from aeroedge.core.letterbox import SIDE_MULTIPLE
 from aeroedge.data.dataset import Sample
 from aeroedge.training.assignment import Targets, make_targets
 from aeroedge.training.augment import augment
+from aeroedge.training.rarity import Rarity
 from aeroedge.training.settings import Settings
 
 _FEWEST_FOR_NORMS = 4  # frames; the statistics of fewer describe their scene, and not the data
@@ -58,21 +58,22 @@ def phases_of(settings: Settings, processes: int) -> list[Phase]:
     ]
 
 
-@dataclass(frozen=True)
 class Batches:
-    samples: Sequence[Sample]
-    phase: Phase
-    strides: tuple[int, ...]
-    pad_color: tuple[int, int, int]
+    def __init__(
+        self, samples: Sequence[Sample], phase: Phase, strides: tuple[int, ...], pad_color: tuple[int, int, int]
+    ) -> None:
+        self.samples, self.phase, self.strides, self.pad_color = samples, phase, strides, pad_color
+        self._rarity = rarity = Rarity.of(samples, phase.settings.balance)
+        seed = phase.settings.seed
+        self._order_of = lru_cache(4)(lambda epoch: rarity.epoch_order(np.random.default_rng([seed, 0, epoch])))
 
     def at(self, start: int) -> Batch:
-        """The batch that begins `start` images into the run. Each epoch goes through all images in a new order."""
+        """The batch that begins `start` images into the run. Each epoch has a new order."""
         _, canvas_hw, batch, settings, _ = self.phase
-        count = len(self.samples)
-        places = (divmod(position, count) for position in range(start, start + batch))
-        samples = [self.samples[_order(settings.seed, epoch, count)[place]] for epoch, place in places]
+        places = (divmod(position, len(self.samples)) for position in range(start, start + batch))
+        samples = [self.samples[self._order_of(epoch)[place]] for epoch, place in places]
         rng = np.random.default_rng([settings.seed, 1, start])
-        images, labels = augment(samples, canvas_hw, settings, self.pad_color, rng)
+        images, labels = augment(samples, canvas_hw, settings, self.pad_color, rng, self._rarity.class_weights)
         return Batch(
             torch.from_numpy(images), make_targets(labels, canvas_hw, self.strides, settings.small_target_aware)
         )
@@ -92,8 +93,3 @@ class Batches:
             for position in positions:
                 ahead.append(pool.submit(prepare, position))
                 yield ahead.popleft().result().to(device)
-
-
-@lru_cache(maxsize=4)
-def _order(seed: int, epoch: int, count: int) -> np.ndarray:
-    return np.random.default_rng([seed, 0, epoch]).permutation(count)
