@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import tempfile
 import time
+from math import ceil
 from pathlib import Path
 
 import cv2
@@ -15,10 +16,11 @@ from aeroedge.data.scenes import generate_flight
 from aeroedge.runtime.cuda.bare import bare_network
 
 SIZE_HW, STREAMED, BARE = (1080, 1920), 10, "Bare network"
+MOST_NUMPY_MS, MOST_TILING_SHARE = 0.4, 0.1  # over the bare network
 
 
 def frames_by_kind(detector, image):
-    bgr, nv12 = detector.lend_frame(SIZE_HW), detector.lend_frame(SIZE_HW, "nv12")
+    bgr, nv12 = detector.lend_frame(image.shape[:2]), detector.lend_frame(image.shape[:2], "nv12")
     bgr.planes[0][:] = image
     luma, chroma = np.split(cv2.cvtColor(image, cv2.COLOR_BGR2YUV_I420).ravel(), [image[..., 0].size])
     nv12.planes[0].flat, nv12.planes[1].flat = luma, chroma.reshape(2, -1).T
@@ -57,6 +59,27 @@ def report(folder, image, calls):
     for name, times in latency_ms.items():
         p50, p99 = np.percentile(times, [50, 99])
         print(f"| {name} | {p50:.3f} | {p99:.3f} | {p50 - np.median(latency_ms[BARE]):+.3f} |")
+    is_met = np.median(latency_ms["NumPy BGR"]) - np.median(latency_ms[BARE]) <= MOST_NUMPY_MS
+    print(f"\nThe goal of {MOST_NUMPY_MS} ms for a NumPy frame is {'met' if is_met else 'missed'}.")
+
+
+def report_tiles(folder, image, calls):
+    """The floor is the bare network, run once for each pass."""
+    mosaic = np.tile(image, (2, 2, 1))
+    with aeroedge.Detector(folder.path, tile=True) as detector, bare_network(folder) as network:
+        passes = len(detector.tiling.regions(mosaic.shape[:2]))
+        contenders = {BARE: lambda _: network.run()}
+        frames = frames_by_kind(detector, mosaic)
+        contenders |= {kind: lambda _, frame=frame: detector(frame) for kind, frame in frames.items()}
+        latency_ms = time_interleaved(contenders, ceil(calls / 10))
+        floor_ms, boxes = passes * np.median(latency_ms.pop(BARE)), len(detector(mosaic))
+    print(f"\n| 4K in {passes} passes, {boxes} boxes | p50 ms | Over {floor_ms:.1f} ms of bare network | Goal: 10% |")
+    print("|---|---|---|---|")
+    for name, times in latency_ms.items():
+        extra = np.median(times) / floor_ms - 1
+        print(
+            f"| {name} | {np.median(times):.2f} | {extra:+.1%} | {'met' if extra <= MOST_TILING_SHARE else 'missed'} |"
+        )
 
 
 def main():
@@ -73,9 +96,9 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         cv2.imwrite(str(sample := Path(scratch, "frame.bmp")), image)  # it shapes the input, and sizes a sparse head
         engine = Path(scratch, "engine")
-        report(
-            aeroedge.build_engine(arguments.model, engine, backend=backend, calibration=sample), image, arguments.calls
-        )
+        dense = aeroedge.build_engine(arguments.model, engine, backend=backend, calibration=sample)
+        report(dense, image, arguments.calls)
+        report_tiles(dense, image, arguments.calls)
         if arguments.report:
             aeroedge.benchmark_engines(engine, arguments.report, source=sample, seconds=3)
             print(Path(arguments.report, "report.md").read_text(encoding="utf-8"))

@@ -70,7 +70,7 @@ class GpuStages:
         call(cu.cuEventRecord, next(marks), self._stream)
         call(cu.cuStreamSynchronize, self._stream)
         views = self._intake.from_host(frame.planes, fit(frame.size_hw, self._spec.size_hw).content_hw[0])
-        self._graph.post([pack_job(self._spec, frame, views)])
+        self._graph.mailboxes.post(pack_job(self._spec, frame, views))
         for replay in self._replays.values():
             call(cu.cuEventRecord, next(marks), self._stream)
             replay.launch()

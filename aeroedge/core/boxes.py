@@ -19,10 +19,14 @@ def ious(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return shared / np.maximum(areas(a)[:, None] + areas(b) - shared, 1e-9)
 
 
+def paired_intersections(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The area that each box in `a` shares with the one in the same row of `b`."""
+    sides = np.maximum(np.minimum(a[:, 2:], b[:, 2:]) - np.maximum(a[:, :2], b[:, :2]), 0)
+    return sides[:, 0] * sides[:, 1]
+
+
 def paired_ious(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Of each box in `a` with the one in the same row of `b`."""
-    sides = (np.minimum(a[:, 2:], b[:, 2:]) - np.maximum(a[:, :2], b[:, :2])).clip(0)
-    shared = sides[:, 0] * sides[:, 1]
+    shared = paired_intersections(a, b)
     return shared / np.maximum(areas(a) + areas(b) - shared, 1e-9)
 
 

@@ -1,5 +1,6 @@
 """What a detector found in one frame."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,9 +18,7 @@ class Detections:
     tracker_id: np.ndarray | None = None  # (n,) int64, from a Tracker
     latitude: np.ndarray | None = None  # (n,) float64 degrees, from `locate`; NaN where there is no position
     longitude: np.ndarray | None = None
-    carried: np.ndarray | None = (
-        None  # (n,) bool, from a Tracker: it was missed in this frame, and is where it should be
-    )
+    carried: np.ndarray | None = None  # (n,) bool: it was not seen in this frame, and is where it should be
 
     def __len__(self) -> int:
         return len(self.xyxy)
@@ -29,3 +28,13 @@ class Detections:
         rows = np.atleast_1d(np.arange(len(self))[index])
         columns = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         return replace(self, **columns)
+
+
+def concatenated(parts: Sequence[Detections]) -> Detections:
+    """The boxes, scores and classes of one part after another's."""
+    return Detections(
+        np.concatenate([part.xyxy for part in parts]),
+        np.concatenate([part.confidence for part in parts]),
+        np.concatenate([part.class_id for part in parts]),
+        any(part.truncated for part in parts),
+    )

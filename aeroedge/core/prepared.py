@@ -30,6 +30,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     fps: float | None = None
     frame_hw: tuple[int, int] | None = None  # the camera's, as given or as the frames have it
     sizes_hw: tuple[tuple[int, int], ...] = ()  # to prepare. The first is built, unless `fps` chooses.
+    tile: bool = False  # the engine is calibrated and gated on tiles, and detects in tiles unless it is told not to
+    overlap_px: int | None = None  # of the large tiles that `--size full` chose; None if it chose no size
 
 
 class Check(msgspec.Struct, frozen=True):

@@ -1,9 +1,10 @@
 """The pipelines for machines without a GPU."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import cached_property
 from queue import SimpleQueue
 
@@ -12,26 +13,41 @@ import numpy as np
 from aeroedge.core.contract import IMAGES, Contract
 from aeroedge.core.detections import Detections
 from aeroedge.core.frame import Frame, PixelFormat, as_frame, plane_shapes
-from aeroedge.runtime.backends.base import HostNetwork
+from aeroedge.runtime.backends.base import HostNetwork, RegionBoxes
 from aeroedge.runtime.decode import DecodeOptions, Decoder
 from aeroedge.runtime.overflow import DenseFallback
 from aeroedge.runtime.preprocess import Preprocessor, host_size_hw
 
 
-class _OnHost:
+class _OnHost(ABC):
     frames_in_flight = 1
     uses_cuda_graph = False
+    batch: int
 
-    @contextmanager
-    def resident(self, frame: Frame) -> Iterator[Frame]:
-        """The CPU reads a frame where it is."""
-        host_size_hw(frame)
-        yield frame
+    @abstractmethod
+    def submit(self, *frames: Frame) -> Callable[[], list[Detections]]: ...
+
+    def size_hw(self, frame: Frame) -> tuple[int, int]:
+        return host_size_hw(frame)
+
+    def search(self, frame: Frame, regions: np.ndarray) -> RegionBoxes:
+        tiles = [frame.cropped(*region) for region in regions.tolist()]  # views, not copies
+        parts: list[Detections] = []
+        pending: deque[Callable[[], list[Detections]]] = deque()
+        try:
+            for start in range(0, len(tiles), self.batch):
+                pending.append(self.submit(*tiles[start : start + self.batch]))
+                if len(pending) == self.frames_in_flight:
+                    parts += pending.popleft()()
+        finally:  # after an error too, nothing may still be reading the frame
+            for result in pending:
+                parts += result()
+        return RegionBoxes.of(parts)
 
     def lend_planes(self, pixel_format: PixelFormat, size_hw: tuple[int, int]) -> tuple[np.ndarray, ...]:
         return tuple(np.zeros(shape, np.uint8) for shape in plane_shapes(pixel_format, size_hw))
 
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Host memory and threads go when the pipeline does."""
 
 
@@ -44,6 +60,7 @@ class CpuPipeline(_OnHost):
         fallback: DenseFallback[HostNetwork] | None = None,
     ) -> None:
         self._network, self._options, self._fallback = network, options, fallback
+        self.batch = contract.batch
         self._images = np.zeros(contract.shapes[IMAGES], np.float32)
         self._preprocessors = [Preprocessor(contract.input, one[None]) for one in self._images]
         self._decode = Decoder(contract, options)
@@ -78,6 +95,7 @@ class CpuPool(_OnHost):
     """Several pipelines at once, each on a thread, for the many tiles of a frame."""
 
     def __init__(self, pipelines: list[CpuPipeline]) -> None:
+        self.batch = pipelines[0].batch
         self._idle: SimpleQueue[CpuPipeline] = SimpleQueue()
         for pipeline in pipelines:
             self._idle.put(pipeline)

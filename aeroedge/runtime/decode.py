@@ -133,9 +133,13 @@ def _overlapping_pairs(xyxy: np.ndarray, class_id: np.ndarray, iou: np.float32) 
     return np.minimum(one, other), np.maximum(one, other)
 
 
+def is_visible(xyxy: np.ndarray) -> np.ndarray:
+    return (xyxy[:, 2] > xyxy[:, 0]) & (xyxy[:, 3] > xyxy[:, 1])
+
+
 def to_detections(xyxy: np.ndarray, logit: np.ndarray, class_id: np.ndarray, truncated: bool) -> Detections:
     """The last step of both paths. It copies, and drops boxes that lay wholly in the padding."""
-    visible = (xyxy[:, 2] > xyxy[:, 0]) & (xyxy[:, 3] > xyxy[:, 1])
+    visible = is_visible(xyxy)
     confidence = scores_of(logit[visible])
     return Detections(np.ascontiguousarray(xyxy[visible]), confidence, class_id[visible].astype(np.int32), truncated)
 

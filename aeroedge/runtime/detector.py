@@ -13,14 +13,14 @@ from aeroedge.core.fixed_options import FixedOptions
 from aeroedge.core.frame import ColorMatrix, Frame, PixelFormat, as_frame
 from aeroedge.core.manifest import EngineFolder
 from aeroedge.core.notices import warn
-from aeroedge.core.prepared import Backend
+from aeroedge.core.prepared import Backend, Request
 from aeroedge.core.stretch import Stretcher
 from aeroedge.runtime.backends.base import Pipeline
 from aeroedge.runtime.backends.select import open_pipeline
 from aeroedge.runtime.decode import DecodeOptions
 from aeroedge.runtime.frame_fit import FitWatch
 from aeroedge.runtime.streaming import streamed
-from aeroedge.runtime.tiles import detect_in_tiles
+from aeroedge.runtime.tiles import Tiling, detect_in_tiles
 
 Image = TypeVar("Image")
 
@@ -40,7 +40,8 @@ class Detector(FixedOptions):
 
     `backend` overrides the one that the folder was built for. `iou` is the overlap past which NMS drops a box, for
     heads that need it. A frame with more than `max_detections` objects comes back with `truncated` set.
-    With `tile`, a large frame is searched at full resolution in tiles of the engine's input size, and whole as well.
+    With `tile`, a large frame is searched at full resolution in tiles of the engine's input size. That is the default
+    for an engine that was built for tiles.
     """
 
     confidence: float
@@ -57,12 +58,15 @@ class Detector(FixedOptions):
         iou: float = DEFAULT_IOU,
         max_detections: int = DEFAULT_MAX_DETECTIONS,
         backend: Backend | None = None,
-        tile: bool = False,
+        tile: bool | None = None,
     ) -> None:
-        self._decoding = options = DecodeOptions(confidence, iou, max_detections)
+        options = DecodeOptions(confidence, iou, max_detections)
         folder = EngineFolder.open(engine)
         self.manifest = folder.manifest
         self.class_names = folder.manifest.contract.head.class_names
+        request = folder.manifest.request or Request()
+        tile = request.tile if tile is None else tile
+        self.tiling = Tiling(folder.manifest.contract.input.size_hw, request.overlap_px)
         self._fix(**vars(options), backend=backend or folder.manifest.backend, tile=tile)
         if iou != DEFAULT_IOU and not folder.manifest.contract.head.needs_nms:
             warn(f"{folder.path} needs no NMS, so an iou of {iou} changes nothing.")
@@ -75,7 +79,7 @@ class Detector(FixedOptions):
     def __call__(self, image: Any) -> Detections:
         """`image` is a Frame, or an array on the host or the GPU: BGR of (height, width, 3), or grey."""
         if self.tile:
-            return detect_in_tiles(self._open(), self.manifest.contract, self._decoding, as_frame(image))
+            return detect_in_tiles(self._open(), self.tiling, self.max_detections, as_frame(image))
         return self._submit(as_frame(image))()[0]
 
     def stream(self, images: Iterable[Image]) -> Iterator[tuple[Image, Detections]]:

@@ -1,71 +1,72 @@
 """Searching a large frame in overlapping tiles, and merging what they find. A tile is a view, and is never copied."""
 
-from collections import deque
-from collections.abc import Callable
 from functools import lru_cache
 from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 
-from aeroedge.core.boxes import areas, paired_ious, pairs_along_x, survivors
-from aeroedge.core.contract import Contract
+from aeroedge.core.boxes import areas, paired_intersections, paired_ious, pairs_along_x, survivors
 from aeroedge.core.detections import Detections
 from aeroedge.core.frame import Frame
-from aeroedge.runtime.backends.base import Pipeline
-from aeroedge.runtime.decode import DecodeOptions
+from aeroedge.runtime.backends.base import Pipeline, RegionBoxes
 
-MIN_OVERLAP = 0.2  # of a tile's side
-_EDGE_PX = 3  # a box that ends this near a seam is taken for a piece of its object
+USUAL_OVERLAP = 0.2  # of a tile's side
+EDGE_PX = 3  # a box that ends this near a seam is taken for a piece of its object
 _SAME_IOU = 0.5
 _PIECE_SHARE = 0.8  # of a cut box, within a whole one
 _BOXES_PER_DETECTION = 4  # going into the merge, which bounds its time
 
 
-def detect_in_tiles(pipeline: Pipeline, contract: Contract, options: DecodeOptions, frame: Frame) -> Detections:
-    parts: list[Detections] = []
-    pending: deque[Callable[[], list[Detections]]] = deque()
-    with pipeline.resident(frame) as whole:
-        regions = tile_regions(whole.size_hw, contract.input.size_hw)
-        tiles = [whole.cropped(*region) for region in regions.tolist()]
-        try:
-            for start in range(0, len(tiles), contract.batch):
-                pending.append(pipeline.submit(*tiles[start : start + contract.batch]))
-                if len(pending) == pipeline.frames_in_flight:
-                    parts += pending.popleft()()
-        finally:  # after an error too, nothing may still be reading the frame
-            for result in pending:
-                parts += result()
-    return merge(parts, regions, options.max_detections)
+class Tiling(NamedTuple):
+    """With no `overlap_px`, tiles overlap by a fifth and the whole frame gets a pass too, for large objects.
+
+    The large tiles of `--size full` have an `overlap_px`, and hold large objects themselves.
+    """
+
+    tile_hw: tuple[int, int]
+    overlap_px: int | None = None
+
+    @lru_cache(maxsize=16)  # noqa: B019 (it keeps a few numbers alive)
+    def regions(self, frame_hw: tuple[int, int]) -> np.ndarray:
+        """(n, 4) corners. The whole frame, if it is among them, comes first."""
+        rows, columns = map(self._spans, frame_hw, self.tile_hw)
+        tiles = [(left, top, right, bottom) for top, bottom in rows for left, right in columns]
+        if len(tiles) > 1 and self.overlap_px is None:
+            tiles.insert(0, (0, 0, *frame_hw[::-1]))
+        return np.array(tiles)
+
+    def _spans(self, length: int, tile: int) -> list[tuple[int, int]]:
+        """Spread evenly. They start on even pixels, where YUV's chroma samples do."""
+        overlap = tile * USUAL_OVERLAP if self.overlap_px is None else min(self.overlap_px, tile / 2)
+        steps = max(0, ceil((length - tile) / (tile - overlap)))
+        starts = [2 * ceil(step * (length - tile) / max(steps, 1) / 2) for step in range(steps + 1)]
+        return [(start, min(start + tile, length)) for start in starts]
 
 
-@lru_cache(maxsize=16)
-def tile_regions(frame_hw: tuple[int, int], tile_hw: tuple[int, int]) -> np.ndarray:
-    """(n, 4) corners: the whole frame, then its tiles if it is larger than one."""
-    rows, columns = map(_spans, frame_hw, tile_hw)
-    tiles = [(left, top, right, bottom) for top, bottom in rows for left, right in columns]
-    return np.array([(0, 0, *frame_hw[::-1]), *(tiles if len(tiles) > 1 else [])])
+def detect_in_tiles(pipeline: Pipeline, tiling: Tiling, limit: int, frame: Frame) -> Detections:
+    frame_hw = pipeline.size_hw(frame)
+    regions = tiling.regions(frame_hw)
+    boxes = pipeline.search(frame, regions)
+    return boxes.found if len(regions) == 1 else merge(boxes, regions, frame_hw, limit).found
 
 
-def _spans(length: int, tile: int) -> list[tuple[int, int]]:
-    """Spread evenly. They start on even pixels, where YUV's chroma samples do."""
-    steps = max(0, ceil((length - tile) / (tile * (1 - MIN_OVERLAP))))
-    starts = [2 * ceil(step * (length - tile) / max(steps, 1) / 2) for step in range(steps + 1)]
-    return [(start, min(start + tile, length)) for start in starts]
+class Merged(NamedTuple):
+    found: Detections  # in the frame's pixels
+    is_cut: np.ndarray  # (n, 4) bool: the sides that a region's edge cut, and that no other region's box completed
 
 
-def merge(parts: list[Detections], regions: np.ndarray, limit: int) -> Detections:
-    """One box for each object, from what was found in each region. The first region is the whole frame."""
-    if len(parts) == 1:
-        return parts[0]
-    view = np.arange(len(parts)).repeat(list(map(len, parts)))
-    confidence = np.concatenate([part.confidence for part in parts])
-    order = np.argsort(-confidence, kind="stable")[: _BOXES_PER_DETECTION * limit]
-    truncated = len(order) < len(view) or any(part.truncated for part in parts)
-    view, confidence = view[order], confidence[order]
-    class_id = np.concatenate([part.class_id for part in parts])[order]
+def merge(boxes: RegionBoxes, regions: np.ndarray, frame_hw: tuple[int, int], limit: int) -> Merged:
+    """One box for each object, from what was found in each region."""
+    order = np.argsort(-boxes.found.confidence, kind="stable")[: _BOXES_PER_DETECTION * limit]
+    found = boxes.found[order]
+    truncated = found.truncated or len(found) < len(boxes.found)
+    view = np.arange(len(regions)).repeat(boxes.counts)[order]
     region = regions[view].astype(np.float32)
-    xyxy = np.concatenate([part.xyxy for part in parts])[order] + region[:, [0, 1, 0, 1]]
-    is_cut = ((np.abs(xyxy - region) < _EDGE_PX) & (region != regions[0])).any(axis=1)
+    xyxy = found.xyxy + region[:, [0, 1, 0, 1]]
+    is_seam = region != (0, 0, *frame_hw[::-1])
+    is_side_cut = is_seam & (np.abs(xyxy - region) < EDGE_PX)
+    is_cut = is_side_cut.any(axis=1)
 
     # Of two boxes on one object, a whole one beats a piece, and otherwise the surer wins. Class plays no part, since
     # half a truck looks like a car.
@@ -81,9 +82,11 @@ def merge(parts: list[Detections], regions: np.ndarray, limit: int) -> Detection
     np.minimum.at(xyxy[:, :2], first[joined], xyxy[joined, :2])
     np.maximum.at(xyxy[:, 2:], first[joined], xyxy[joined, 2:])
     alive[joined] = False
+    is_side_cut[first[joined]] = False
 
     kept = np.flatnonzero(alive)
-    return Detections(xyxy, confidence, class_id, truncated or len(kept) > limit)[kept[:limit]]
+    found = Detections(xyxy, found.confidence, found.class_id, truncated or len(kept) > limit)
+    return Merged(found[kept[:limit]], is_side_cut[kept[:limit]])
 
 
 def _same_objects(
@@ -100,8 +103,8 @@ def _same_objects(
         xyxy[a].clip(region[b][:, [0, 1, 0, 1]], region[b][:, [2, 3, 2, 3]]) for a, b in ((one, other), (other, one))
     )
     piece, whole = np.where(is_cut[one], one, other), np.where(is_cut[one], other, one)
-    inside = xyxy[piece].clip(xyxy[whole][:, [0, 1, 0, 1]], xyxy[whole][:, [2, 3, 2, 3]])
-    is_within = (is_cut[one] != is_cut[other]) & (whole < piece) & (areas(inside) > _PIECE_SHARE * areas(xyxy[piece]))
+    is_inside = paired_intersections(xyxy[piece], xyxy[whole]) > _PIECE_SHARE * areas(xyxy[piece])
+    is_within = (is_cut[one] != is_cut[other]) & (whole < piece) & is_inside
     same = (paired_ious(*seen) > _SAME_IOU) | is_within
     return np.minimum(one, other)[same], np.maximum(one, other)[same]
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from aeroedge.core.boxes import areas, pairs_along_x, survivors
+from aeroedge.core.boxes import areas, paired_intersections, pairs_along_x, survivors
 
 _TWIN_IOU = 0.55
 _PIECE_SHARE = 0.7  # of the smaller box, within the larger
@@ -32,8 +32,7 @@ def overlaps_of(xyxy: np.ndarray, is_person: np.ndarray) -> Overlaps:
     near = (xyxy[one, 1] < xyxy[other, 3]) & (xyxy[other, 1] < xyxy[one, 3]) & (is_person[one] == is_person[other])
     first, second = np.minimum(one, other)[near], np.maximum(one, other)[near]
     a, b = xyxy[first], xyxy[second]
-    sides = np.minimum(a[:, 2:], b[:, 2:]) - np.maximum(a[:, :2], b[:, :2])
-    shared, area_a, area_b = sides[:, 0] * sides[:, 1] + 1e-9, areas(a), areas(b)
+    shared, area_a, area_b = paired_intersections(a, b) + 1e-9, areas(a), areas(b)
     return Overlaps(
         first, second, shared / (area_a + area_b - shared + 2e-9), shared / (np.minimum(area_a, area_b) + 1e-9)
     )

@@ -7,22 +7,28 @@ import pytest
 
 from aeroedge import Detections, Detector, InputError, build_engine
 from aeroedge.core.boxes import ious
+from aeroedge.runtime.backends.base import RegionBoxes
 from aeroedge.runtime.preprocess import RgbResizer
-from aeroedge.runtime.tiles import MIN_OVERLAP, merge, tile_regions
+from aeroedge.runtime.tiles import USUAL_OVERLAP, Tiling, merge
 from tests.support.pictures import assert_close, assert_same, noise_frame, scene
 
 
-def test_tiles_cover_any_frame_with_overlap_and_start_on_even_pixels():
+def merged(parts, regions, limit):
+    return merge(RegionBoxes.of(parts), regions, tuple(regions.max(axis=0)[:1:-1]), limit).found
+
+
+@pytest.mark.parametrize("overlap_px", [None, 8])
+def test_tiles_cover_any_frame_with_overlap_and_start_on_even_pixels(overlap_px):
     rng = np.random.default_rng(0)
-    assert len(tile_regions((2160, 3840), (640, 640))) == 1 + 32 and len(tile_regions((500, 640), (640, 640))) == 1
+    assert len(Tiling((640, 640)).regions((2160, 3840))) == 1 + 32 and len(Tiling((640, 640)).regions((500, 640))) == 1
     for frame_hw in rng.integers((1, 130), 900, (200, 2)).tolist():
-        whole, *tiles = tile_regions(tuple(frame_hw), (96, 128)).tolist()
-        assert whole == [0, 0, *frame_hw[::-1]]
+        whole, tiles = [0, 0, *frame_hw[::-1]], Tiling((96, 128), overlap_px).regions(tuple(frame_hw)).tolist()
+        assert whole not in tiles if overlap_px else tiles.pop(0) == whole
         for axis, side in enumerate((128, 96)):
-            spans = sorted({(tile[axis], tile[axis + 2]) for tile in tiles})
+            spans, least = sorted({(tile[axis], tile[axis + 2]) for tile in tiles}), overlap_px or side * USUAL_OVERLAP
             assert (spans[0][0], spans[-1][1]) == (0, whole[axis + 2])
             assert all(start % 2 == 0 and min(side - 1, spans[-1][1]) <= end - start <= side for start, end in spans)
-            assert all(end - start >= side * MIN_OVERLAP - 2 for (_, end), (start, _) in itertools.pairwise(spans))
+            assert all(end - start >= least - 2 for (_, end), (start, _) in itertools.pairwise(spans))
 
 
 def seen_in(region, xyxy, rng):
@@ -32,19 +38,19 @@ def seen_in(region, xyxy, rng):
     return Detections(pieces.astype(np.float32), rng.uniform(0.3, 1, len(xyxy)), rng.integers(3, size=len(xyxy)))[shown]
 
 
-@pytest.mark.parametrize("whole_pass_sees_them", [False, True])
-def test_an_object_on_any_seam_comes_out_once_and_whole(whole_pass_sees_them):
-    rng, regions = np.random.default_rng(0), tile_regions((1200, 1500), (320, 320))
+@pytest.mark.parametrize(("overlap_px", "whole_pass_sees_them"), [(None, False), (None, True), (24, True)])
+def test_an_object_on_any_seam_comes_out_once_and_whole(overlap_px, whole_pass_sees_them):
+    rng, regions = np.random.default_rng(0), Tiling((320, 320), overlap_px).regions((1200, 1500))
     for pitch in [40, 150, 600] * 8:  # smaller than the overlap, larger, and larger than a tile
         cells = np.array(list(itertools.product(range(0, 1500 - pitch + 1, pitch), range(0, 1200 - pitch + 1, pitch))))
         xyxy = np.tile(cells, 2) + pitch * rng.uniform([0.02, 0.02, 0.6, 0.6], [0.4, 0.4, 0.98, 0.98], (len(cells), 4))
         parts = [seen_in(region, xyxy, rng) for region in regions]
         parts[0] = parts[0] if whole_pass_sees_them else parts[0][:0]
-        found = merge(parts, regions, 4096)
+        found = merged(parts, regions, 4096)
         assert len(found) == len(xyxy) and ious(xyxy, found.xyxy).max(axis=1).min() > 0.99
         assert (np.diff(found.confidence) <= 0).all() and not found.truncated
-    assert merge(parts, regions, 3).truncated and len(merge(parts, regions, 3)) <= 3
-    assert len(merge([part[:0] for part in parts], regions, 3)) == 0
+    assert merged(parts, regions, 3).truncated and len(merged(parts, regions, 3)) <= 3
+    assert len(merged([part[:0] for part in parts], regions, 3)) == 0
 
 
 @pytest.mark.parametrize("pixel_format", ["bgr", "nv12", "i420"])
@@ -67,9 +73,9 @@ def test_openvino_shares_the_tiles_among_threads_that_end_with_it(cpu_engine, wi
 
 
 def test_a_tiled_detector_merges_each_regions_own_result_whatever_its_batch(cpu_engine, onnx_file):
-    image, regions = scene(0, (200, 300)), tile_regions((200, 300), (96, 128))
+    image, regions = scene(0, (200, 300)), Tiling((96, 128)).regions((200, 300))
     plain, tiled = Detector(cpu_engine), Detector(cpu_engine, tile=True)
-    expected = merge([plain(image[top:bottom, left:right]) for left, top, right, bottom in regions], regions, 4096)
+    expected = merged([plain(image[top:bottom, left:right]) for left, top, right, bottom in regions], regions, 4096)
     assert len(expected) > 3 * len(plain(image))
     assert_same(next(tiled.stream([image]))[1], expected)
     assert_same(tiled(image[:90, :100]), plain(image[:90, :100]))

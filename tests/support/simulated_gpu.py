@@ -269,6 +269,15 @@ class SimulatedGpu:
         for row in range(height):
             self.cuMemcpyDtoH(target + row * target_pitch, source + row * source_pitch, width)
 
+    def cuMemcpy2DAsync(self, described, stream):
+        """From pinned memory to the device only."""
+        fields = (ctypes.c_uint64 * 16).from_address(described)
+        source, source_pitch, target, target_pitch, width, height = (fields[at] for at in (3, 6, 11, 13, 14, 15))
+        assert (fields[2], fields[9]) == (1, 2) and width <= min(source_pitch, target_pitch)
+        assert self.allocation_at(source), "pageable memory would make the call wait"
+        for row in range(height):
+            self.cuMemcpyHtoDAsync(target + row * target_pitch, source + row * source_pitch, width, stream)
+
     # EGL images. Their memory is reachable only while they are registered.
 
     def cuGraphicsEGLRegisterImage(self, out, image, flags: c_uint):

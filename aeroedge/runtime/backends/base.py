@@ -1,12 +1,11 @@
 """The two shapes of a backend, which take and give the tensors of core.contract; and what is built around either."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from aeroedge.core.detections import Detections
+from aeroedge.core.detections import Detections, concatenated
 from aeroedge.core.frame import Frame, PixelFormat
 
 HostNetwork = Callable[[np.ndarray], Sequence[np.ndarray]]
@@ -25,6 +24,17 @@ class DeviceNetwork(Protocol):
         """Free everything, including what `bind` made."""
 
 
+class RegionBoxes(NamedTuple):
+    """What was found in several regions of a frame: one region's boxes after another's, each in its region's pixels."""
+
+    found: Detections
+    counts: np.ndarray  # of boxes, by region
+
+    @classmethod
+    def of(cls, parts: Sequence[Detections]) -> "RegionBoxes":
+        return cls(concatenated(parts), np.array([len(part) for part in parts]))
+
+
 class Pipeline(Protocol):
     """Preprocessing, a network and decoding. Any thread may call it."""
 
@@ -34,8 +44,11 @@ class Pipeline(Protocol):
     def submit(self, *frames: Frame) -> Callable[[], list[Detections]]:
         """Start on up to a batch of frames. The returned call waits for their detections."""
 
-    def resident(self, frame: Frame) -> AbstractContextManager[Frame]:
-        """The frame where the pipeline reads it, so that any number of crops of it can be submitted with no copy."""
+    def size_hw(self, frame: Frame) -> tuple[int, int]:
+        """Raises InputError if this pipeline cannot read the frame."""
+
+    def search(self, frame: Frame, regions: np.ndarray) -> RegionBoxes:
+        """A pass of the network over each of (n, 4) corners. Their left and top are even, as YUV's chroma needs."""
 
     def lend_planes(self, pixel_format: PixelFormat, size_hw: tuple[int, int]) -> tuple[np.ndarray, ...]: ...
 

@@ -4,6 +4,8 @@ import importlib.util
 import io
 import os
 import sys
+import threading
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -14,6 +16,9 @@ from aeroedge.core.errors import ModelError, first_line, require
 from aeroedge.runtime.backends.base import HostNetwork
 
 _MOST_STREAMS = 4  # a 1080p frame has only nine tiles to share out
+# OpenVINO's bindings set up their tables in the first run, and let go of the GIL meanwhile. A second thread that comes
+# then waits for the tables while it holds the GIL, and both hang.
+_FIRST_RUN = threading.Lock()
 
 
 def is_installed() -> bool:
@@ -74,10 +79,13 @@ def _compile(model: bytes, bf16: bool, streams: int = 1) -> Any:
 
 
 def _network(compiled: Any) -> HostNetwork:
-    request = compiled.create_infer_request()
+    request, has_run = compiled.create_infer_request(), False
 
     def run(images: np.ndarray) -> list[np.ndarray]:
-        outputs = request.infer([images], share_inputs=True)
-        return [outputs[LOGITS], outputs[DISTANCES]]
+        nonlocal has_run
+        with nullcontext() if has_run else _FIRST_RUN:
+            outputs = request.infer([images], share_inputs=True)
+            has_run = True
+            return [outputs[LOGITS], outputs[DISTANCES]]
 
     return run

@@ -1,33 +1,41 @@
-"""All the GPU work for one batch of frames, with the buffers that it runs on, captured as one CUDA graph."""
+"""All the GPU work for a batch of frames, or for many tiles, with the buffers that it runs on, as one CUDA graph."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from ctypes import c_float, c_int
 from ctypes import c_void_p as pointer
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain
 
-import numpy as np
 from cuda.bindings import driver as cu
 
 from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS, Contract
-from aeroedge.core.detections import Detections
 from aeroedge.runtime.backends.base import DeviceNetwork
 from aeroedge.runtime.cuda.driver import call, new_waiter
-from aeroedge.runtime.cuda.job import JOB_BYTES, pack_blank_job
-from aeroedge.runtime.cuda.memory import PinnedMemory, device_memory, tensor_memory
+from aeroedge.runtime.cuda.job import JOB_BYTES
+from aeroedge.runtime.cuda.mailboxes import BOX, RESULTS_AT, SUMMARY_AT, Mailboxes
+from aeroedge.runtime.cuda.memory import device_memory, tensor_memory
 from aeroedge.runtime.cuda.program import Program
 from aeroedge.runtime.cuda.replay import Replay
-from aeroedge.runtime.decode import DecodeOptions, to_detections
+from aeroedge.runtime.decode import DecodeOptions
 
-_BOX = np.dtype([("xyxy", np.float32, 4), ("logit", np.float32), ("class_id", np.int32)])
 _KEY_BYTES = 8
-_SUMMARY_AT, _RESULTS_AT = 256, 512  # offsets in the mailbox, which starts with the job
 _BLOCK, _LONE_BLOCK = 128, 512  # threads; the second is for the kernels that run as a single block
+_MOST_TILES = 16  # in one launch
+
+Steps = list[Callable[[], None]]
+
+
+def most_jobs(contract: Contract) -> int:
+    """In one launch: a whole number of batches."""
+    return max(1, _MOST_TILES // contract.batch) * contract.batch
 
 
 class FrameGraph:
-    """Tensors and scratch are device memory. A frame's job and its boxes share one mapped mailbox."""
+    """Tensors and scratch are device memory, which the batches of one launch use in turn. Each job has a mailbox.
+
+    A graph is captured for each number of batches, when it first comes. What a job shows is no part of a graph.
+    """
 
     def __init__(
         self,
@@ -39,58 +47,51 @@ class FrameGraph:
         contract: Contract,
         options: DecodeOptions,
     ) -> None:
-        size_bytes = _RESULTS_AT + options.max_detections * _BOX.itemsize
-        mailboxes = [PinnedMemory(context, size_bytes) for _ in range(contract.batch)]
-        self._mailboxes = list(map(np.asarray, mailboxes))
-        self._blank_job = pack_blank_job(contract.input)
-        self.post([])
+        self._owner, self._stream = owner, stream
+        self.mailboxes = Mailboxes(context, most_jobs(contract), contract.batch, contract.input, options.max_detections)
         tensors = tensor_memory(owner, contract)
-        before, after = [], []
-        for place, mailbox in enumerate(mailboxes):
+        self._places = []
+        for place in range(contract.batch):
             own = {name: at + place * contract.size_bytes(name) // contract.batch for name, at in tensors.items()}
-            steps = _steps(owner, mailbox, stream, program, own, contract, options)
-            before += steps[0]
-            after += steps[1]
-        self.stages = {"preprocess": before, "network": [network.bind(tensors, stream)], "decode": after}
-        self._replay = Replay(owner, stream, list(chain(*self.stages.values())), network.capturable)
-        self.is_captured, self.why_not_captured = self._replay.is_captured, self._replay.why_not_captured
+            self._places.append(_place_in_batch(owner, stream, program, own, contract, options))
+        self._run_network = network.bind(tensors, stream)
+        self.stages = self._stages_of(0)
+        first = Replay(owner, stream, list(chain(*self.stages.values())), network.capturable)
+        self._replays = {1: first}
+        self.is_captured, self.why_not_captured = first.is_captured, first.why_not_captured
         self._wait = new_waiter(owner, stream)
-        self.overflowed = False  # whether the last frame that was waited for overflowed a sparse head
 
-    def launch(self, jobs: list[bytes]) -> None:
-        self.post(jobs)
-        self._replay.launch()
+    def launch(self, jobs: bytes) -> None:
+        batches = self.mailboxes.post(jobs)
+        if batches not in self._replays:
+            steps = [step for batch in range(batches) for stage in self._stages_of(batch).values() for step in stage]
+            self._replays[batches] = Replay(self._owner, self._stream, steps, self.is_captured, is_warm=True)
+        self._replays[batches].launch()
 
-    def post(self, jobs: list[bytes]) -> None:
-        """Places left over in the batch get a blank job: their last frames may be gone."""
-        self._frame_count = len(jobs)
-        for mailbox, job in zip(self._mailboxes, chain(jobs, repeat(self._blank_job)), strict=False):
-            mailbox.data[:JOB_BYTES] = job
-
-    def wait(self) -> list[Detections] | None:
-        """The last launch's results; None if the network's outputs were not finite."""
+    def wait(self) -> Mailboxes:
+        """They hold the last launch's results, until the next."""
         self._wait()
-        results = []
-        for mailbox in self._mailboxes[: self._frame_count]:
-            count, truncated, not_finite, overflowed = np.frombuffer(mailbox, np.int32, 4, _SUMMARY_AT).tolist()
-            self.overflowed = bool(overflowed)
-            if not_finite:
-                return None
-            boxes = np.frombuffer(mailbox, _BOX, count, _RESULTS_AT)
-            results.append(to_detections(boxes["xyxy"], boxes["logit"], boxes["class_id"], bool(truncated)))
-        return results
+        return self.mailboxes
+
+    def _stages_of(self, batch: int) -> dict[str, Steps]:
+        before: Steps = []
+        after: Steps = []
+        for position, steps_for in enumerate(self._places, batch * len(self._places)):
+            own_before, own_after = steps_for(*self.mailboxes.addresses(position))
+            before += own_before
+            after += own_after
+        return {"preprocess": before, "network": [self._run_network], "decode": after}
 
 
-def _steps(
+def _place_in_batch(
     owner: ExitStack,
-    mailbox: PinnedMemory,
     stream: int,
     program: Program,
     tensors: dict[str, int],
     contract: Contract,
     options: DecodeOptions,
-) -> tuple[list[Callable[[], None]], list[Callable[[], None]]]:
-    """Allocate one frame's scratch, and return the calls that queue its work: before the network, and after it."""
+) -> Callable[[int, int], tuple[Steps, Steps]]:
+    """Allocate one frame's scratch. The result gives the calls for a mailbox: before the network, and after it."""
     head, (height, width) = contract.head, contract.input.size_hw
     # A tensor is two arguments: its address, and whether it is FP16.
     images, logits, distances = (
@@ -106,7 +107,7 @@ def _steps(
             cells.nbytes,
             most_keys * _KEY_BYTES,
             most_sorted * _KEY_BYTES,
-            most_sorted * _BOX.itemsize,
+            most_sorted * BOX.itemsize,
         )
     )
     call(cu.cuMemcpyHtoDAsync, grid.value, cells.ctypes.data, cells.nbytes, stream)
@@ -115,15 +116,11 @@ def _steps(
     sizes = c_int(len(head.class_names)), c_int(head.cell_count)
     limit, needs_nms = c_int(most_sorted), c_int(head.needs_nms)
     nms = needs_nms, c_float(options.iou), c_int(options.max_detections)
-    results = pointer(mailbox.device + _SUMMARY_AT), pointer(mailbox.device + _RESULTS_AT)
     choosing = c_float(float(options.min_logit)), needs_nms, c_int(bool(head.sparse))
     box_format = c_int(head.bins), c_int(head.lists_cells)
     kernel = partial(program.launcher, stream=stream)
-    return [
-        # Every thread reads the job, and the GPU does not cache mapped memory: so it gets a copy of its own.
-        partial(call, cu.cuMemcpyHtoDAsync, job.value, mailbox.host, JOB_BYTES, stream),
-        kernel("preprocess", height * width, _BLOCK, (job, c_int(height), c_int(width), *images)),
-    ], [
+    preprocess = kernel("preprocess", height * width, _BLOCK, (job, c_int(height), c_int(width), *images))
+    decode = [
         kernel("select_candidates", head.cell_count, _BLOCK, (job, *logits, *sizes, *choosing, keys)),
         kernel("keep_best", _LONE_BLOCK, _LONE_BLOCK, (job, keys, limit, best_keys)),
         kernel(
@@ -132,5 +129,13 @@ def _steps(
             _BLOCK,
             (job, keys, best_keys, limit, *logits, *distances, *box_format, grid, *sizes, boxes),
         ),
-        kernel("finish", _LONE_BLOCK, _LONE_BLOCK, (job, boxes, limit, *nms, *results)),
     ]
+
+    def steps_for(mailbox_on_host: int, mailbox_on_gpu: int) -> tuple[Steps, Steps]:
+        # Every thread reads the job, and the GPU does not cache mapped memory: so it gets a copy of its own.
+        upload = partial(call, cu.cuMemcpyHtoDAsync, job.value, mailbox_on_host, JOB_BYTES, stream)
+        results = pointer(mailbox_on_gpu + SUMMARY_AT), pointer(mailbox_on_gpu + RESULTS_AT)
+        finish = kernel("finish", _LONE_BLOCK, _LONE_BLOCK, (job, boxes, limit, *nms, *results))
+        return [upload, preprocess], [*decode, finish]
+
+    return steps_for

@@ -6,14 +6,18 @@ a lent frame             read in place               one upload
 an ordinary array        one host copy               one host copy, one upload
 """
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 from cuda.bindings import driver as cu
 
+from aeroedge.core.boxes import areas
 from aeroedge.core.errors import InputError
+from aeroedge.core.frame import Frame
 from aeroedge.runtime.cuda.arrays import View
 from aeroedge.runtime.cuda.driver import Device, call, current, new_waiter
 from aeroedge.runtime.cuda.memory import PinnedMemory, device_memory, pinned_behind
@@ -23,6 +27,14 @@ _OWNERSHIP = (
     cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
     cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT,
 )
+
+
+class _Rows(NamedTuple):
+    step: int
+    taken: slice  # of each group of `step` rows
+
+
+_ALL_ROWS = _Rows(1, slice(0, 1))
 
 
 class Intake:
@@ -39,13 +51,54 @@ class Intake:
         owner.callback(self._drop_pinned)
 
     def from_host(self, planes: tuple[np.ndarray, ...], resized_h: int) -> list[View]:
-        memories = [pinned_behind(plane) for plane in planes]
-        if not all(memory and memory.context == self._device.context for memory in memories):
-            planes = self._stage(planes, resized_h)
+        """For a frame that will be resized to this height. Rows that the kernel will not read are left behind."""
+        if self._is_lent(planes):
+            return self._from_pinned(planes)
+        staged, rows_by_plane = self._staging_for(planes), [_rows_read(len(plane), resized_h) for plane in planes]
+        for target, plane, (step, taken) in zip(staged, planes, rows_by_plane, strict=True):
+            if step == 1:
+                target[:] = plane
+            else:
+                target.reshape(-1, step, *plane.shape[1:])[:, taken] = plane.reshape(-1, step, *plane.shape[1:])[
+                    :, taken
+                ]
+        return self._from_pinned(staged, rows_by_plane)
+
+    def regions_from_host(self, frame: Frame, regions: np.ndarray) -> list[View]:
+        """Of a frame that is mostly outside the regions, only they are copied on the host."""
+        height, width = frame.size_hw
+        if self._is_lent(frame.planes) or areas(regions).sum() > height * width / 2:
+            return self.from_host(frame.planes, height)
+        staged = replace(frame, planes=self._staging_for(frame.planes))
+        for region in regions.tolist():
+            for target, plane in zip(staged.cropped(*region).planes, frame.cropped(*region).planes, strict=True):
+                target[:] = plane
+        return self._from_pinned(staged.planes)
+
+    def _is_lent(self, planes: tuple[np.ndarray, ...]) -> bool:
+        return all(memory and memory.context == self._device.context for memory in map(pinned_behind, planes))
+
+    def _from_pinned(self, planes: tuple[np.ndarray, ...], rows_by_plane: Sequence[_Rows] = ()) -> list[View]:
         views = [View(p.__array_interface__["data"][0], p.shape, p.strides, p.dtype, pinned_behind(p)) for p in planes]
         if self._device.gpu.integrated:
             return [replace(view, address=view.address - view.owner.host + view.owner.device) for view in views]
-        return self._land(views, [None] * len(views))
+        landed = self._landing_for(views)
+        for view, target, rows in zip(views, landed, rows_by_plane or [_ALL_ROWS] * len(views), strict=True):
+            self._upload(view, target, rows)
+        return landed
+
+    def _upload(self, view: View, target: View, rows: _Rows) -> None:
+        if rows.step == 1:
+            lowest, size_bytes = view.span()
+            call(cu.cuMemcpyHtoDAsync, target.span()[0], lowest, size_bytes, self._stream)
+            return
+        row_bytes, copy = view.strides[0], cu.CUDA_MEMCPY2D()
+        offset = rows.taken.start * row_bytes
+        copy.srcMemoryType, copy.srcHost = cu.CUmemorytype.CU_MEMORYTYPE_HOST, view.address + offset
+        copy.dstMemoryType, copy.dstDevice = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, target.address + offset
+        copy.srcPitch = copy.dstPitch = rows.step * row_bytes
+        copy.WidthInBytes, copy.Height = rows.taken.stop * row_bytes - offset, view.shape[0] // rows.step
+        call(cu.cuMemcpy2DAsync, copy, self._stream)
 
     def from_gpu(self, views: list[View]) -> list[View]:
         contexts = [self._context_of(view) for view in views]
@@ -54,7 +107,13 @@ class Intake:
                 self._wait_for(view.stream, context)
         if all(context == self._device.context for context in contexts):
             return views
-        return self._land(views, contexts)  # a kernel cannot read another context's memory
+        landed = self._landing_for(views)  # a kernel cannot read another context's memory
+        for view, target, context in zip(views, landed, contexts, strict=True):
+            lowest, size_bytes = view.span()
+            call(
+                cu.cuMemcpyPeerAsync, target.span()[0], self._device.context, lowest, context, size_bytes, self._stream
+            )
+        return landed
 
     def _context_of(self, view: View) -> int:
         memory_type, ordinal, context = call(cu.cuPointerGetAttributes, len(_OWNERSHIP), _OWNERSHIP, view.address)
@@ -73,7 +132,7 @@ class Intake:
             with current(context), ExitStack() as owner:
                 new_waiter(owner, producer)()
 
-    def _stage(self, planes: tuple[np.ndarray, ...], resized_h: int) -> tuple[np.ndarray, ...]:
+    def _staging_for(self, planes: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
         shapes = tuple(plane.shape for plane in planes)
         if shapes != tuple(plane.shape for plane in self._staged):
             size_bytes = sum(map(prod, shapes))
@@ -81,35 +140,28 @@ class Intake:
                 self._drop_pinned()
                 self._pinned = PinnedMemory(self._device.context, size_bytes)
             self._staged = self._pinned.planes(shapes)
-        for staged, plane in zip(self._staged, planes, strict=True):
-            for rows in _rows_read(len(plane), resized_h):
-                staged[rows] = plane[rows]
         return self._staged
 
     def _drop_pinned(self) -> None:
         self._pinned, self._staged = None, ()
 
-    def _land(self, views: list[View], contexts: list[int] | list[None]) -> list[View]:
-        """Queue a copy of each view into our device memory, from its context or (None) from pinned memory."""
+    def _landing_for(self, views: list[View]) -> list[View]:
+        """A place in our device memory for each view, laid out as it is."""
         spans = [view.span() for view in views]
         if (needed := sum(size_bytes for _, size_bytes in spans)) > self._landing_bytes:
             self._landing_bytes = 0
             self._landing_owner.close()
             self._landing, self._landing_bytes = device_memory(self._landing_owner, needed), needed
         landed, target = [], self._landing
-        for view, (lowest, size_bytes), context in zip(views, spans, contexts, strict=True):
-            if context is None:
-                call(cu.cuMemcpyHtoDAsync, target, lowest, size_bytes, self._stream)
-            else:
-                call(cu.cuMemcpyPeerAsync, target, self._device.context, lowest, context, size_bytes, self._stream)
+        for view, (lowest, size_bytes) in zip(views, spans, strict=True):
             landed.append(replace(view, address=target + view.address - lowest))
             target += size_bytes
         return landed
 
 
-def _rows_read(height: int, resized_h: int) -> list[slice]:
+def _rows_read(height: int, resized_h: int) -> _Rows:
     """Shrinking by a whole ratio samples the middle one or two rows of each group: 1080p to 360 needs a third."""
     step, left_over = divmod(height, resized_h)
     if left_over or step < 3:
-        return [slice(None)]
-    return [slice(first, None, step) for first in {(step - 1) // 2, step // 2}]
+        return _ALL_ROWS
+    return _Rows(step, slice((step - 1) // 2, step // 2 + 1))

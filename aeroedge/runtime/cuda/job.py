@@ -6,13 +6,16 @@ from functools import lru_cache
 import numpy as np
 
 from aeroedge.core.contract import InputSpec
-from aeroedge.core.frame import CHANNELS, MATRIX_UNIT, Frame, yuv_to_rgb
+from aeroedge.core.frame import CHANNELS, MATRIX_UNIT, MAX_SIDE, Frame, plane_shapes, yuv_to_rgb
 from aeroedge.core.letterbox import Letterbox, fit
 from aeroedge.runtime.cuda.arrays import View
 
 _CHANNELS = struct.Struct("<" + "Qii" * 3)
 _SETTINGS = struct.Struct("<8i2f12i9f3i")
 JOB_BYTES = _CHANNELS.size + _SETTINGS.size
+_CHANNEL = np.dtype([("data", "<i8"), ("row_step", "<i4"), ("pixel_step", "<i4")])
+_JOB = np.dtype([("channels", _CHANNEL, 3), ("settings", f"V{_SETTINGS.size}")])
+_PAST_ANY_SIDE = MAX_SIDE + 1
 
 
 def pack_job(spec: InputSpec, frame: Frame, views: list[View]) -> bytes:
@@ -23,6 +26,28 @@ def pack_job(spec: InputSpec, frame: Frame, views: list[View]) -> bytes:
     colours = (frame.matrix, frame.full_range) if frame.is_yuv else None
     box = fit(views[0].shape[:2], spec.size_hw)
     return _CHANNELS.pack(*channels) + _settings(spec, box, views[-1].shape[:2], colours)
+
+
+def pack_region_jobs(spec: InputSpec, frame: Frame, views: list[View], regions: np.ndarray) -> bytes:
+    """What `pack_job` gives for the frame cropped to each of (n, 4) corners, for all at once."""
+    jobs = np.empty(len(regions), _JOB)
+    left, top, right, bottom = regions.T.astype(np.int64)
+    for channel, (plane, position) in enumerate(CHANNELS[frame.pixel_format]):
+        view, shrinking = views[plane], 2 if plane else 1  # chroma planes have half the size
+        row_step, pixel_step = view.strides[:2]
+        corner = view.address + position * view.strides[-1]
+        fields = jobs["channels"][:, channel]
+        fields["data"] = corner + top // shrinking * row_step + left // shrinking * pixel_step
+        fields["row_step"], fields["pixel_step"] = row_step, pixel_step
+    colours = (frame.matrix, frame.full_range) if frame.is_yuv else None
+    sizes, size_of_region = np.unique((bottom - top) * _PAST_ANY_SIDE + right - left, return_inverse=True)
+    settings = []
+    for size in sizes.tolist():  # there are few: the frame's, a tile's, and a pixel less at an odd edge
+        size_hw = divmod(size, _PAST_ANY_SIDE)
+        chroma_hw = plane_shapes(frame.pixel_format, size_hw)[-1][:2]
+        settings.append(_settings(spec, fit(size_hw, spec.size_hw), chroma_hw, colours))
+    jobs["settings"] = np.frombuffer(b"".join(settings), _JOB["settings"])[size_of_region]
+    return jobs.tobytes()
 
 
 def pack_blank_job(spec: InputSpec) -> bytes:

@@ -4,35 +4,40 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
-from math import prod
+from math import ceil, prod
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from aeroedge.core.contract import Contract, InputSpec
-from aeroedge.core.detections import Detections
+from aeroedge.core.detections import Detections, concatenated
 from aeroedge.core.frame import Frame, PixelFormat, plane_shapes
 from aeroedge.core.letterbox import fit
 from aeroedge.core.notices import warn
-from aeroedge.runtime.backends.base import DeviceNetwork
+from aeroedge.runtime.backends.base import DeviceNetwork, RegionBoxes
 from aeroedge.runtime.cuda.arrays import View, borrow
 from aeroedge.runtime.cuda.driver import Device, current, new_stream, release
-from aeroedge.runtime.cuda.graph import FrameGraph
+from aeroedge.runtime.cuda.graph import FrameGraph, most_jobs
 from aeroedge.runtime.cuda.intake import Intake
-from aeroedge.runtime.cuda.job import pack_job
+from aeroedge.runtime.cuda.job import JOB_BYTES, pack_job, pack_region_jobs
+from aeroedge.runtime.cuda.mailboxes import Mailboxes
 from aeroedge.runtime.cuda.memory import PinnedMemory
 from aeroedge.runtime.cuda.program import Program
 from aeroedge.runtime.cuda.residence import Residence, closed_error
 from aeroedge.runtime.decode import DecodeOptions, not_finite_error
 from aeroedge.runtime.overflow import DenseFallback
 
+Results = TypeVar("Results")
+
 
 @dataclass
-class _Ticket:
+class _Ticket(Generic[Results]):
     held: object  # the frames' memory, which their owner must not free while the GPU reads it
-    detections: list[Detections] | None = None
+    read: Callable[[Mailboxes], Results]
+    results: Results | None = None
 
 
 class _SparseThenDense:
@@ -40,24 +45,24 @@ class _SparseThenDense:
 
     def __init__(self, sparse: FrameGraph, dense: FrameGraph, fallback: DenseFallback[DeviceNetwork]) -> None:
         self._sparse, self._dense, self._fallback = sparse, dense, fallback
-        self._running, self._jobs = sparse, list[bytes]()
+        self._running, self._jobs = sparse, b""
 
-    def launch(self, jobs: list[bytes]) -> None:
+    def launch(self, jobs: bytes) -> None:
         self._running = self._dense if self._fallback.takes_next_frame() else self._sparse
         self._jobs = jobs
         self._running.launch(jobs)
 
-    def wait(self) -> list[Detections] | None:
-        found = self._running.wait()
-        if not self._running.overflowed:
-            return found
+    def wait(self) -> Mailboxes:
+        mailboxes = self._running.wait()
+        if not mailboxes.overflowed:
+            return mailboxes
         self._fallback.note_overflow()
-        self._dense.launch(self._jobs)  # the slot still holds the frame that they point to
+        self._dense.launch(self._jobs)  # the frame that they point to is still held
         return self._dense.wait()
 
 
 class _Slot:
-    """A stream with its own graph, buffers and execution context. It holds one batch at a time.
+    """A stream with its own graph, buffers and execution context. It holds one launch at a time.
 
     Whoever needs the slot next collects the result into its ticket, so nobody ever waits for another caller.
     """
@@ -67,7 +72,7 @@ class _Slot:
     ) -> None:
         self._context, self._stream, self._intakes, self._spec = context, stream, intakes, spec
         self._graph: FrameGraph | _SparseThenDense | None = graph
-        self._ticket: _Ticket | None = None
+        self._ticket: _Ticket[Any] | None = None
         self._lock = threading.Lock()
 
     def submit(self, frames: tuple[Frame, ...]) -> Callable[[], list[Detections]]:
@@ -77,14 +82,24 @@ class _Slot:
             borrowed = list(map(self._borrow, frames))
             with current(self._context):
                 self._collect()
-                ticket = self._ticket = _Ticket(held=(frames, borrowed))
+                ticket = self._ticket = _Ticket((frames, borrowed), Mailboxes.by_frame)
                 jobs = [
                     pack_job(
                         self._spec, frame, intake.from_gpu(views) if views else intake.from_host(frame.planes, rows)
                     )
                     for frame, (views, rows), intake in zip(frames, borrowed, self._intakes, strict=False)
                 ]
-                self._graph.launch(jobs)
+                self._graph.launch(b"".join(jobs))
+        return partial(self._result, ticket)
+
+    def submit_regions(self, jobs: bytes) -> Callable[[], RegionBoxes]:
+        """The caller holds the frame."""
+        with self._lock, current(self._context):
+            if self._graph is None:
+                raise closed_error()
+            self._collect()
+            ticket = self._ticket = _Ticket(None, Mailboxes.by_region)
+            self._graph.launch(jobs)
         return partial(self._result, ticket)
 
     def _borrow(self, frame: Frame) -> tuple[list[View], int]:
@@ -99,18 +114,19 @@ class _Slot:
             finally:
                 self._graph = None
 
-    def _result(self, ticket: _Ticket) -> list[Detections]:
+    def _result(self, ticket: _Ticket[Results]) -> Results:
         with self._lock:
             if self._ticket is ticket:
                 with current(self._context):
                     self._collect()
-        if ticket.detections is None:
+        if ticket.results is None:
             raise not_finite_error()
-        return ticket.detections
+        return ticket.results
 
     def _collect(self) -> None:
         if self._ticket and self._graph:
-            self._ticket.detections = self._graph.wait()
+            mailboxes = self._graph.wait()
+            self._ticket.results = self._ticket.read(mailboxes) if mailboxes.are_finite else None
             self._ticket.held = None
             self._ticket = None
 
@@ -150,7 +166,7 @@ class CudaPipeline:
             owner.callback(self._residence.retire)
             self._release = weakref.finalize(self, release, context, owner.pop_all())
         self._release.atexit = False  # by then PyCUDA may have destroyed a shared context; the driver frees it all
-        self._slots = itertools.cycle(slots)
+        self._contract, self._all_slots, self._slots = contract, slots, itertools.cycle(slots)
         self.uses_cuda_graph = all(one.is_captured for one in graphs)
         if reason := next((one.why_not_captured for one in graphs if one.why_not_captured), None):
             warn(f"The engine runs without a CUDA graph, and so more slowly: {reason}")
@@ -158,8 +174,22 @@ class CudaPipeline:
     def submit(self, *frames: Frame) -> Callable[[], list[Detections]]:
         return next(self._slots).submit(frames)
 
-    def resident(self, frame: Frame) -> AbstractContextManager[Frame]:
-        return self._residence.holding(frame)
+    def size_hw(self, frame: Frame) -> tuple[int, int]:
+        return self._residence.size_hw(frame)
+
+    def search(self, frame: Frame, regions: np.ndarray) -> RegionBoxes:
+        """The regions are shared between the slots. While one is read and launched again, the other runs."""
+        contract, pending = self._contract, []
+        batches = ceil(len(regions) / contract.batch)
+        rounds = ceil(len(regions) / (self.frames_in_flight * most_jobs(contract)))
+        launch_bytes = ceil(batches / (rounds * self.frames_in_flight)) * contract.batch * JOB_BYTES
+        with self._residence.holding(frame, regions) as views, ExitStack() as waits:
+            jobs = pack_region_jobs(contract.input, frame, views, regions)
+            for slot, start in zip(itertools.cycle(self._all_slots), range(0, len(jobs), launch_bytes)):
+                pending.append(slot.submit_regions(jobs[start : start + launch_bytes]))
+                waits.callback(pending[-1])  # after an error too, nothing may still be reading the frame
+        parts = [result() for result in pending]
+        return RegionBoxes(concatenated([one.found for one in parts]), np.concatenate([one.counts for one in parts]))
 
     def lend_planes(self, pixel_format: PixelFormat, size_hw: tuple[int, int]) -> tuple[np.ndarray, ...]:
         shapes = plane_shapes(pixel_format, size_hw)

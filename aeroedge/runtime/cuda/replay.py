@@ -10,13 +10,23 @@ from aeroedge.runtime.cuda.driver import call
 
 
 class Replay:
-    def __init__(self, owner: ExitStack, stream: int, steps: Sequence[Callable[[], None]], capturable: bool) -> None:
+    def __init__(
+        self,
+        owner: ExitStack,
+        stream: int,
+        steps: Sequence[Callable[[], None]],
+        capturable: bool,
+        is_warm: bool = False,
+    ) -> None:
+        """Unless the steps have run before, and so `is_warm`, they are run here."""
         self._stream, self._steps = stream, steps
         self._executable: object | None = None
         self.why_not_captured: str | None = None  # set only if a capture was tried
-        self._warm_up()  # libraries load code and allocate on their first run, which a capture does not allow
+        if not is_warm:
+            self._warm_up()  # libraries load code and allocate on their first run, which a capture does not allow
         if capturable:
             self._executable = self._capture(owner)
+        if capturable and not is_warm:
             self._warm_up()  # a graph's first launch is slow too
         self.is_captured = self._executable is not None
 

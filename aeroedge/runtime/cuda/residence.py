@@ -3,11 +3,12 @@
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+
+import numpy as np
 
 from aeroedge.core.errors import EngineError
 from aeroedge.core.frame import Frame
-from aeroedge.runtime.cuda.arrays import borrow
+from aeroedge.runtime.cuda.arrays import View, borrow
 from aeroedge.runtime.cuda.driver import Device, current, new_stream, new_waiter
 from aeroedge.runtime.cuda.intake import Intake
 
@@ -22,16 +23,22 @@ class Residence:
         self._lock = threading.Lock()
 
     @contextmanager
-    def holding(self, frame: Frame) -> Iterator[Frame]:
-        """Wait for all work that reads the frame before leaving the block."""
+    def holding(self, frame: Frame, regions: np.ndarray) -> Iterator[list[View]]:
+        """The frame's planes, good within these regions. Wait for all work that reads them before leaving the block."""
         with self._lock:
             if self._intake is None:
                 raise closed_error()
-            borrowed, (height, _) = borrow(frame, self._stream)
+            views, _ = borrow(frame, self._stream)
             with current(self._context):
-                views = self._intake.from_gpu(borrowed) if borrowed else self._intake.from_host(frame.planes, height)
+                on_gpu = self._intake.from_gpu(views) if views else self._intake.regions_from_host(frame, regions)
                 self._wait()  # other streams will read it
-            yield replace(frame, planes=tuple(replace(view, stream=None) for view in views))
+            yield on_gpu
+
+    def size_hw(self, frame: Frame) -> tuple[int, int]:
+        with self._lock:
+            if self._intake is None:
+                raise closed_error()
+            return borrow(frame, self._stream)[1]
 
     def retire(self) -> None:
         with self._lock:

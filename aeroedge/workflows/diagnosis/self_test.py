@@ -126,9 +126,9 @@ class SelfTest:
             cpu = CpuPipeline(network, folder.manifest.contract, _UNSURE)
 
             def on_cpu(frame: Frame) -> Detections:
-                return (
-                    detect_in_tiles(cpu, folder.manifest.contract, _UNSURE, frame) if tile else cpu.submit(frame)()[0]
-                )
+                if tile:
+                    return detect_in_tiles(cpu, detector.tiling, _UNSURE.max_detections, frame)
+                return cpu.submit(frame)()[0]
 
             scores = np.array([soft_agreement(found, on_cpu(frame), _SURE) for frame, found in results])
         least = (scores[:, 0] / np.maximum(scores[:, 1], _LEAST_BOXES)).min()

@@ -1,5 +1,8 @@
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -61,3 +64,22 @@ def test_its_telemetry_is_never_loaded(cpu_engine):
         "print([name for name, module in sys.modules.items() if module and name.startswith('openvino_telemetry')])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+def test_first_runs_take_turns_and_later_ones_do_not():
+    running, most = [], []
+
+    def infer(*_, **__):
+        running.append(1)
+        time.sleep(0.05)
+        most.append(len(running))
+        running.pop()
+        return {"logits": 0, "distances": 0}
+
+    compiled = SimpleNamespace(create_infer_request=lambda: SimpleNamespace(infer=infer))
+    networks = [openvino._network(compiled) for _ in range(2)]
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda network: network(None), networks))
+        assert most == [1, 1]
+        with openvino._FIRST_RUN:
+            assert threads.submit(networks[0], None).result(timeout=10) == [0, 0]

@@ -122,6 +122,23 @@ def test_tiles_are_cut_from_one_copy_of_the_frame(owner, device, gpu, gpu_backen
             detector(image[..., :2])
 
 
+@pytest.mark.parametrize("pixel_format", ["bgr", "nv12", "i420"])
+def test_regions_change_with_no_capture_and_cost_no_call_each(gpu, engine, cpu_engine, pixel_format):
+    rng, size_hw, calls = np.random.default_rng(1), (301, 403), []
+    with Detector(engine) as detector, Detector(cpu_engine) as cpu:
+        for count in (2, 2, 6, 6, 6):
+            frame, corners = noise_frame(rng, pixel_format, size_hw), 2 * rng.integers((150, 110), size=(count, 2))
+            regions = np.hstack([corners, np.minimum(np.add(corners, (128, 96)), size_hw[::-1])])
+            gpu and gpu.calls.clear()
+            found = detector._pipeline.search(frame, regions)
+            calls.append(gpu and dict(gpu.calls))
+            expected = cpu._pipeline.search(frame, regions)
+            assert len(expected.found) and (not gpu or found.counts.tolist() == expected.counts.tolist())
+            (assert_same if gpu else assert_close)(found.found, expected.found)
+        if gpu and detector.uses_cuda_graph:
+            assert calls[1] == calls[3] == calls[4] and calls[4]["cuGraphLaunch"] == 2
+
+
 def test_calls_from_many_threads_and_from_inside_a_stream(detector, assert_as_on_cpu):
     images = [scene(seed, (150 + seed % 3 * 40, 300)) for seed in range(12)]
     with ThreadPoolExecutor(4) as pool:

@@ -1,0 +1,65 @@
+"""Mapped host memory, through which each pass of the network gets its job and gives back its boxes."""
+
+import numpy as np
+
+from aeroedge.core.contract import InputSpec
+from aeroedge.core.detections import Detections
+from aeroedge.runtime.backends.base import RegionBoxes
+from aeroedge.runtime.cuda.job import JOB_BYTES, pack_blank_job
+from aeroedge.runtime.cuda.memory import PinnedMemory
+from aeroedge.runtime.decode import is_visible, to_detections
+
+BOX = np.dtype([("xyxy", np.float32, 4), ("logit", np.float32), ("class_id", np.int32)])
+SUMMARY_AT, RESULTS_AT = 256, 512  # offsets in a mailbox, which starts with the job
+_COUNT, _TRUNCATED, _NOT_FINITE, _OVERFLOWED = range(4)  # the fields of decode.cu's Summary
+
+
+class Mailboxes:
+    def __init__(self, context: int, count: int, batch: int, spec: InputSpec, max_detections: int) -> None:
+        self._size_bytes, self._batch = RESULTS_AT + max_detections * BOX.itemsize, batch
+        self._memory = PinnedMemory(context, count * self._size_bytes)
+        rows = np.asarray(self._memory).reshape(count, self._size_bytes)
+        self._jobs = rows[:, :JOB_BYTES]
+        self._summaries = rows[:, SUMMARY_AT : SUMMARY_AT + 16].view(np.int32)
+        self._boxes = rows[:, RESULTS_AT:].view(BOX)
+        self._blank_job = np.frombuffer(pack_blank_job(spec), np.uint8)
+        self._jobs[:] = self._blank_job
+        self._used = 0
+
+    def addresses(self, position: int) -> tuple[int, int]:
+        """Of one mailbox: for the host, and for the GPU."""
+        offset = position * self._size_bytes
+        return self._memory.host + offset, self._memory.device + offset
+
+    def post(self, jobs: bytes) -> int:
+        """Returns the number of batches that these jobs make."""
+        self._used = used = len(jobs) // JOB_BYTES
+        self._jobs[:used] = np.frombuffer(jobs, np.uint8).reshape(used, JOB_BYTES)
+        if spare := -used % self._batch:  # these places' last frames may be gone
+            self._jobs[used : used + spare] = self._blank_job
+        return (used + spare) // self._batch
+
+    @property
+    def overflowed(self) -> bool:
+        """Whether any pass overflowed a sparse head."""
+        return any(self._summaries[: self._used, _OVERFLOWED].tolist())
+
+    @property
+    def are_finite(self) -> bool:
+        return not any(self._summaries[: self._used, _NOT_FINITE].tolist())
+
+    def by_frame(self) -> list[Detections]:
+        results = []
+        for position, summary in enumerate(self._summaries[: self._used].tolist()):
+            boxes = self._boxes[position, : summary[_COUNT]]
+            results.append(to_detections(boxes["xyxy"], boxes["logit"], boxes["class_id"], bool(summary[_TRUNCATED])))
+        return results
+
+    def by_region(self) -> RegionBoxes:
+        """The same boxes, all read at once."""
+        summaries = self._summaries[: self._used]
+        counts = summaries[:, _COUNT]
+        region, row = (np.arange(counts.max()) < counts[:, None]).nonzero()
+        boxes = self._boxes[region, row]
+        found = to_detections(boxes["xyxy"], boxes["logit"], boxes["class_id"], bool(summaries[:, _TRUNCATED].any()))
+        return RegionBoxes(found, np.bincount(region[is_visible(boxes["xyxy"])], minlength=self._used))
