@@ -13,7 +13,7 @@ ARM_STACK ?= .venv-arm
 TENSORRT := 10.3:tensorrt-cu12-bindings==10.3.0 10.16:tensorrt-cu12-bindings==10.16.1.11 \
             11:tensorrt-cu12-bindings==11.5.0.63
 
-.PHONY: demo test test-arm test-setup system-packages check-installs lint compare compare-tiles compare-tracks compare-training gpu-check gpu-wheels
+.PHONY: demo test test-arm test-setup system-packages check-installs lint compare compare-tiles compare-focus compare-tracks compare-training gpu-check gpu-wheels
 
 demo: .venv/.installed
 	$(BIN)/aeroedge demo -o out/demo
@@ -49,12 +49,16 @@ lint: .venv/.installed
 # make compare MODELS='a.onnx b.onnx' DATA=folder CALIBRATION=folder
 compare: .venv/.installed .venv-peer/.installed
 	$(BIN)/python benchmarks/against_ultralytics.py --peer-python .venv-peer/bin/python --data $(DATA) \
-	    --calibration $(CALIBRATION) $(MODELS)
+	    --calibration $(CALIBRATION) $(if $(FLOAT_ONLY),--float-only) $(MODELS)
 
 # make compare-tiles MODEL=a.onnx DATA=folder CALIBRATION=folder
 compare-tiles: .venv/.installed .venv-peer/.installed
 	$(BIN)/python benchmarks/against_sahi.py --peer-python .venv-peer/bin/python --data $(DATA) \
 	    --calibration $(CALIBRATION) $(MODEL)
+
+# make compare-focus MODEL=a.onnx DATA=folder
+compare-focus: .venv/.installed .venv-peer/.installed
+	$(BIN)/python benchmarks/focus_on_video.py --peer-python .venv-peer/bin/python --data $(DATA) $(MODEL)
 
 # make compare-tracks ENGINE=engines/starter DATA=folder
 compare-tracks: .venv/.installed .venv-peer/.installed

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from aeroedge.flight.camera import Camera
     from aeroedge.flight.locator import Locator
     from aeroedge.models.catalog import list_models
+    from aeroedge.tracking.focus.focus import Focus
     from aeroedge.tracking.tracker import Tracker
     from aeroedge.training.fine_tune import fine_tune
     from aeroedge.training.train import train
@@ -46,6 +47,7 @@ __all__ = [
     "Detector",
     "DeviceError",
     "EngineError",
+    "Focus",
     "FoundObject",
     "Frame",
     "InputError",
@@ -91,6 +93,7 @@ _LAZY = {
     "ModelOptions": "compiler.importing.options",
     "Pipeline": "workflows.pipeline.pipeline",
     "Result": "core.results",
+    "Focus": "tracking.focus.focus",
     "Tracker": "tracking.tracker",
     "Writer": "video.outputs.background",
     "benchmark_engines": "workflows.benchmarking",

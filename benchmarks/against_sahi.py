@@ -1,97 +1,112 @@
-"""Tiled detection beside SAHI on the CPU, in one run: the same weights, tiles and frames, with AP beside each time."""
+"""Stills at full resolution beside SAHI on the CPU, in one run: the same weights and frames, with AP beside times."""
 
 import argparse
-import json
+import itertools
 import sys
 import tempfile
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 import cv2
 import numpy as np
 from against_ultralytics import HERE, detections_of, started, tuned_peers
+from mosaics import UHD_HW, labels_of, mosaic, quarters
 
 import aeroedge
-from aeroedge.benchmark.timing import time_interleaved
 from aeroedge.evaluation.classes import map_classes
 from aeroedge.evaluation.matching import match
 from aeroedge.evaluation.scores import score
-from aeroedge.runtime.tiles import tile_regions
 
-TILE_HW, FRAME_HW, FRAMES, CALLS = (640, 640), (2160, 3840), 4, 12
-
-
-def write_mosaics(samples, scratch):
-    """4K frames, each of four real images at 1080p."""
-    images = [cv2.resize(one.read(), (1920, 1080)) for one in samples[:: len(samples) // (4 * FRAMES)]]
-    for number in range(FRAMES):
-        a, b, c, d = images[number::FRAMES][:4]
-        cv2.imwrite(str(scratch / f"{number}.bmp"), np.vstack([np.hstack([a, b]), np.hstack([c, d])]))
-    return [scratch / f"{number}.bmp" for number in range(FRAMES)]
+TILE_HW, LEAST_WIDTH, IMAGES_IN_A_MOSAIC = (640, 640), 1280, 9
+CALIBRATION_MOSAICS, CALIBRATION_FRAMES = 5, 16
+RUNS_ON = {
+    "ONNX Runtime FP32": {"backend": "onnxruntime", "precision": "fp32"},
+    "OpenVINO FP32": {"backend": "openvino", "precision": "fp32"},
+    "OpenVINO INT8": {"backend": "openvino", "precision": "int8", "head": "dense", "max_frames": CALIBRATION_FRAMES},
+}
+OURS = [sys.executable, HERE / "contender.py", "aeroedge-large"]
 
 
-def commands_for(arguments, scratch, first_frame):
-    model, options = arguments.model.resolve(), aeroedge.ModelOptions(size_hw=TILE_HW)
-    sides = {}
-    for side, choices in {
-        "aeroedge, as built by default": {"calibration": arguments.calibration, "val": arguments.data},
-        "aeroedge, FP32 in batches of 3": {"precision": "fp32", "batch": 3, "backend": "openvino"},
-    }.items():
-        engine = aeroedge.build_engine(model, scratch / str(len(sides)), options=options, **choices)
-        print(f"{side}: {engine.manifest.backend}, {engine.manifest.precision}", flush=True)
-        sides[side] = [sys.executable, HERE / "contender.py", "aeroedge-tiled", engine.path, first_frame]
-    peer_python = Path(arguments.peer_python).absolute()
-    peers = {"Ultralytics, ONNX as exported": model} | tuned_peers(
-        peer_python, model, TILE_HW, arguments.calibration, scratch
-    )
-    for side, path in peers.items():
-        sides[f"SAHI on {side}"] = [peer_python, HERE / "contender.py", "sahi", path, first_frame]
-    return sides, engine.manifest.contract.head.class_names
-
-
-def compare(arguments, scratch):
-    dataset = aeroedge.read_dataset(arguments.data)
-    frames = write_mosaics(dataset.samples, scratch)
-    sizes_hw = {FRAME_HW, *(one.read().shape[:2] for one in dataset.samples)}
-    regions = {f"{width}x{height}": tile_regions((height, width), TILE_HW).tolist() for height, width in sizes_hw}
-    tiles = json.dumps({size: found[1:] or found for size, found in regions.items()})
-    commands, class_names = commands_for(arguments, scratch, frames[0])
+def large_samples(dataset, class_names):
+    """Shuffled, so that a mosaic is of several places; and with the classes that are scored."""
     classes = map_classes(class_names, dataset.class_names, None, needed=())
-    samples = dataset.with_classes(classes.names, classes.from_data).samples
+    scored = dataset.with_classes(classes.names, classes.from_data)
+    samples = [one for one in scored.samples if one.size_hw[1] >= LEAST_WIDTH]
+    return [samples[position] for position in np.random.default_rng(0).permutation(len(samples))], classes
+
+
+def written(scenes, folder):
+    """For each scene, its file and its labels."""
+    folder.mkdir()
+    for number, scene in enumerate(scenes):
+        cv2.imwrite(str(folder / f"{number}.bmp"), scene.image)
+        yield folder / f"{number}.bmp", labels_of(scene)[0]
+
+
+def sahi_commands(arguments, calibration, scratch, precisions):
+    """By what it runs on. Each still lacks its first image."""
+    model, peer_python = arguments.model.resolve(), Path(arguments.peer_python).absolute()
+    exports = tuned_peers(peer_python, model, TILE_HW, calibration, scratch, precisions)
+    exports["ONNX Runtime FP32"] = model
+    return {runs_on: [peer_python, HERE / "contender.py", "sahi", path] for runs_on, path in exports.items()}
+
+
+def our_commands(model, frame_hw, calibration, folder):
+    commands, full = {}, aeroedge.ModelOptions(full_size=True, frame_hw=frame_hw)
+    for runs_on, choices in RUNS_ON.items():
+        frames = calibration if choices["precision"] == "int8" else None
+        engine = aeroedge.build_engine(model, folder / runs_on, options=full, calibration=frames, **choices)
+        print(f"{runs_on}: {engine.manifest.contract.input.size_hw}, built in {engine.manifest.build_s} s", flush=True)
+        commands["aeroedge --size full", runs_on] = [*OURS, engine.path]
+    return commands
+
+
+def compare(title, commands, frames, classes):
+    """`commands` are by side and by what it runs on. The sides take turns, frame by frame."""
     with ExitStack() as stack:
-        asks = {side: stack.enter_context(started(command, TILES=tiles))[0] for side, command in commands.items()}
-        calls = {side: {} for side in asks}
+        asks = {key: stack.enter_context(started([*command, frames[0][0]]))[0] for key, command in commands.items()}
+        sure = [{key: ask(path) for key, ask in asks.items()} for path, _ in frames]
+        latency_ms = {key: np.median([answers[key]["total_ms"] for answers in sure]) for key in asks}
+        print(f"\n| {title} | Runs on | ms | Outside the network | SAHI's time over it | mAP50-95 | At 0.25 |")
+        print("|---" * 7 + "|")
+        for key in sorted(asks, key=lambda key: key[::-1]):
+            aps = []
+            for answers in ([asks[key](f"?{path}") for path, _ in frames], [answers[key] for answers in sure]):
+                found = [classes.apply(detections_of(answer)) for answer in answers]
+                matches = [match(labels, boxes) for (_, labels), boxes in zip(frames, found, strict=True)]
+                aps.append(f"{100 * score(matches, classes.names).map50_95:.2f}")
+            outside_ms = np.median([answers[key]["outside_ms"] for answers in sure])
+            times = f"{latency_ms[key]:.0f} | {outside_ms:.0f} | {latency_ms['SAHI', key[1]] / latency_ms[key]:.2f}x"
+            print(f"| {' | '.join(key)} | {times} | {' | '.join(aps)} |", flush=True)
 
-        def call(side, number):
-            calls[side][number] = asks[side](frames[number % FRAMES])
 
-        time_interleaved({side: partial(call, side) for side in asks}, CALLS, warm_up=1, turn=FRAMES)
-        print("| 4K in 32 tiles and whole | ms | Over its network | mAP50-95 | The same at confidence 0.25 |")
-        print("|---" * 5 + "|")
-        for side, ask in asks.items():
-            total_ms, outside_ms = (
-                np.median([one[key] for one in calls[side].values()]) for key in ("total_ms", "outside_ms")
-            )
-            scores = (
-                score(
-                    [match(one, classes.apply(detections_of(ask(f"{unsure}{one.path}")))) for one in samples],
-                    classes.names,
-                )
-                for unsure in ("?", "")
-            )
-            aps = " | ".join(f"{100 * one.map50_95:.2f}" for one in scores)
-            print(f"| {side} | {total_ms:.0f} | {total_ms / (total_ms - outside_ms):.2f}x | {aps} |", flush=True)
+def run(arguments, scratch):
+    usual = aeroedge.build_engine(arguments.model, scratch / "tiles", tile=True, **RUNS_ON["OpenVINO FP32"])
+    samples, classes = large_samples(aeroedge.read_dataset(arguments.data), usual.manifest.contract.head.class_names)
+    unused = iter(samples)
+    mosaics = [mosaic(unused, UHD_HW) for _ in range(len(samples) // IMAGES_IN_A_MOSAIC)]
+    others = aeroedge.read_dataset(arguments.calibration).samples
+    for_calibration = [mosaic(itertools.cycle(others[first::37]), UHD_HW) for first in range(CALIBRATION_MOSAICS)]
+
+    peers = sahi_commands(arguments, others[0].path.parent, scratch, ("fp32", "int8"))
+    shared = {("SAHI", runs_on): command for runs_on, command in peers.items()}
+    shared["aeroedge --tile", "OpenVINO FP32"] = [*OURS, usual.path]
+    for title, cut in {"1080p": quarters, "4K": lambda scene: [scene]}.items():
+        (folder := scratch / title).mkdir()
+        frames = list(written(itertools.chain(*map(cut, mosaics)), folder / "frames"))
+        list(written(itertools.chain(*map(cut, for_calibration)), folder / "calibration"))
+        ours = our_commands(arguments.model, frames[0][1].size_hw, folder / "calibration", folder)
+        compare(f"{len(frames)} frames of {title}", shared | ours, frames, classes)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="an ONNX file exported by Ultralytics at 640x640")
-    parser.add_argument("--data", required=True, help="a labelled dataset of real images")
-    parser.add_argument("--calibration", required=True, help="a folder of other real images")
+    parser.add_argument("--data", required=True, help="a labelled dataset of real images, 1280x720 or larger")
+    parser.add_argument("--calibration", required=True, help="another such dataset, of any size")
     parser.add_argument("--peer-python", required=True, help="a Python that has SAHI, Ultralytics, OpenVINO and NNCF")
     with tempfile.TemporaryDirectory() as scratch:
-        compare(parser.parse_args(), Path(scratch))
+        run(parser.parse_args(), Path(scratch))
 
 
 if __name__ == "__main__":

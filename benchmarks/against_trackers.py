@@ -30,14 +30,24 @@ class Step(NamedTuple):
     true_id: np.ndarray
 
 
-def real_clip(detector, video, labels=None):
+def clip_labels(labels):
+    """A function from a frame to its vehicles' boxes and ids."""
     rows = np.loadtxt(labels, delimiter=",") if labels else np.zeros((0, 10))
-    rows, steps = rows[np.isin(rows[:, 7] - 1, VEHICLES)], []
-    for frame in aeroedge.open_source(video):
+    rows = rows[np.isin(rows[:, 7] - 1, VEHICLES)]
+
+    def labels_in(frame):
         own = rows[rows[:, 0] == frame.index + 1]
         xyxy = np.hstack([own[:, 2:4], own[:, 2:4] + own[:, 4:6]]) * frame.size_hw[1] / LABELLED_WIDTH
+        return xyxy, own[:, 1].astype(int)
+
+    return labels_in
+
+
+def real_clip(detector, video, labels=None):
+    labels_in, steps = clip_labels(labels), []
+    for frame in aeroedge.open_source(video):
         found = detector(frame)
-        steps.append(Step(frame.time_s, aeroedge.annotate(frame, found[:0], ()), found, xyxy, own[:, 1].astype(int)))
+        steps.append(Step(frame.time_s, aeroedge.annotate(frame, found[:0], ()), found, *labels_in(frame)))
     return steps
 
 

@@ -88,12 +88,14 @@ def detections_of(answer):
 
 
 def print_table(title, figures):
-    print(f"\n| {title} | 1080p to boxes, ms | Ours is | mAP50-95 | Outside the network, ms | Start, s | Peak MB |")
-    print("|---" * 7 + "|")
-    for side, one in figures.items():
-        ratio = "" if side == OURS else f"{one['total_ms'] / figures[OURS]['total_ms']:.2f}x"
+    """`figures` are by side and by what it runs on. Each ratio is of two rows that run on the same."""
+    print(f"\n| {title} | Runs on | 1080p, ms | Ours is | mAP50-95 | Outside the network, ms | Start, s | Peak MB |")
+    print("|---" * 8 + "|")
+    for (side, runs_on), one in sorted(figures.items(), key=lambda item: item[0][::-1]):
+        ours = figures.get((OURS, runs_on))
+        ratio = f"{one['total_ms'] / ours['total_ms']:.2f}x" if ours and side != OURS else ""
         rest = f"{one['ap']:.2f} | {one['outside_ms']:.1f} | {one['start_s']:.2f} | {one['peak_mb']:.0f}"
-        print(f"| {side} | {one['total_ms']:.1f} | {ratio} | {rest} |", flush=True)
+        print(f"| {side} | {runs_on} | {one['total_ms']:.1f} | {ratio} | {rest} |", flush=True)
 
 
 def print_rewrites(model, engine, image):
@@ -116,7 +118,8 @@ def print_rewrites(model, engine, image):
     print("; ".join(f"{name}: {np.median(ms):.1f} ms" for name, ms in time_interleaved(contenders, 40).items()))
 
 
-def tuned_peers(peer_python, model, size_hw, calibration, scratch):
+def tuned_peers(peer_python, model, size_hw, calibration, scratch, precisions):
+    """Its exports for OpenVINO, by what they run on."""
     (images := scratch / "images").mkdir()
     for position, file in enumerate(aeroedge.open_source(calibration).sample(PEER_CALIBRATION_FRAMES).files):
         shutil.copy(file, images / f"{position}{file.suffix}")
@@ -124,9 +127,18 @@ def tuned_peers(peer_python, model, size_hw, calibration, scratch):
     body = between_stem_and_head(graph)
     feeding = graphs.reach(body, graphs.producers).keys() | set(map(id, body))
     head = [node.name for node in graph.nodes if id(node) not in feeding and not graphs.is_activation(node)]
-    command = [peer_python, HERE / "tune_peer.py", model, *map(str, size_hw), images, scratch, *head]
+    command = [
+        peer_python,
+        HERE / "tune_peer.py",
+        model,
+        *map(str, size_hw),
+        images,
+        scratch,
+        ",".join(precisions),
+        *head,
+    ]
     subprocess.run(command, env=ENVIRONMENT, cwd=scratch, check=True, stdout=sys.stderr)
-    return {f"Ultralytics, OpenVINO {name.upper()}": scratch / f"{name}_openvino_model" for name in ("fp32", "int8")}
+    return {f"OpenVINO {name.upper()}": scratch / f"{name}_openvino_model" for name in precisions}
 
 
 def compare(model, arguments, scratch):
@@ -138,18 +150,36 @@ def compare(model, arguments, scratch):
     if str(model) == "starter":
         aeroedge.export("starter", model := scratch / "starter.onnx")
     model = model.resolve()
+    engines = {}
+    for runs_on, backend in {"ONNX Runtime FP32": "onnxruntime", "OpenVINO FP32": "openvino"}.items():
+        choices = {"backend": backend, "precision": "fp32", "options": aeroedge.ModelOptions(frame_hw=(1080, 1920))}
+        engines[runs_on] = aeroedge.build_engine(model, scratch / backend, val=arguments.data, **choices).path
+    if not arguments.float_only:
+        manifest = build_by_default(model, engine, arguments)
+        backend = "OpenVINO" if manifest.backend == "openvino" else "ONNX Runtime"
+        engines[f"{backend} {manifest.precision.upper()}"] = engine
+    contract, peer_python = (
+        aeroedge.inspect_engine(scratch / "openvino").contract,
+        Path(arguments.peer_python).absolute(),
+    )
+    precisions = ("fp32",) if arguments.float_only else ("fp32", "int8")
+    peers = tuned_peers(peer_python, model, contract.input.size_hw, arguments.calibration, scratch, precisions)
+    peers["ONNX Runtime FP32"] = model
+    contender = HERE / "contender.py"
+    commands = {(OURS, on): [sys.executable, contender, OURS, path, frames[0]] for on, path in engines.items()}
+    commands |= {("Ultralytics", on): [peer_python, contender, "ultralytics", x, frames[0]] for on, x in peers.items()}
+    print_table(model.name, measure(commands, frames, dataset, contract.head.class_names))
+    if not arguments.float_only:
+        print_rewrites(model, engine, cv2.imread(str(frames[0])))
+
+
+def build_by_default(model, engine, arguments):
     build = ["build-engine", model, "-o", engine, "--frame", "1920x1080"]
     build += ["--calibration", arguments.calibration, "--val", arguments.data]
     with subprocess.Popen([sys.executable, "-m", "aeroedge", *build]) as process:
         peak_gb = os.wait4(process.pid, 0)[2].ru_maxrss / 2**20
     print(f"The build's peak memory was {peak_gb:.1f} GB.", flush=True)
-    contract, peer_python = aeroedge.inspect_engine(engine).contract, Path(arguments.peer_python).absolute()
-    peers = {"Ultralytics, ONNX as exported": model}
-    peers |= tuned_peers(peer_python, model, contract.input.size_hw, arguments.calibration, scratch)
-    commands = {OURS: [sys.executable, HERE / "contender.py", OURS, engine, frames[0]]}
-    commands |= {side: [peer_python, HERE / "contender.py", "ultralytics", x, frames[0]] for side, x in peers.items()}
-    print_table(model.name, measure(commands, frames, dataset, contract.head.class_names))
-    print_rewrites(model, engine, cv2.imread(str(frames[0])))
+    return aeroedge.inspect_engine(engine)
 
 
 def main():
@@ -158,6 +188,7 @@ def main():
     parser.add_argument("--data", required=True, help="a labelled dataset of real images")
     parser.add_argument("--calibration", required=True, help="a folder of other real images")
     parser.add_argument("--peer-python", required=True, help="a Python that has Ultralytics, OpenVINO and NNCF")
+    parser.add_argument("--float-only", action="store_true", help="leave out INT8, which takes most of the time")
     arguments = parser.parse_args()
     for model in arguments.models:
         with tempfile.TemporaryDirectory() as scratch:

@@ -5,7 +5,6 @@ A path that starts with "?" asks for the unsure detections too, for scoring.
 """
 
 import json
-import os
 import re
 import sys
 import threading
@@ -20,22 +19,20 @@ sys.modules["openvino_telemetry"] = None  # or OpenVINO reports to Intel
 if side.startswith("aeroedge"):
     import aeroedge as library
 
-    opened = lru_cache(partial(library.Detector, model_path, tile=side.endswith("tiled")))
+    opened = lru_cache(partial(library.Detector, model_path))
+    most = 4096 if side.endswith("large") else 1000  # boxes to score
 
     def detect(image, unsure):
-        return (opened(confidence=0.001, max_detections=1000) if unsure else opened())(image)
+        return (opened(confidence=0.001, max_detections=most) if unsure else opened())(image)
 
     def columns(found):
         return found.xyxy, found.confidence, found.class_id
 
 elif side == "sahi":
     import numpy as np
-    import sahi.slicing
     from sahi import AutoDetectionModel
     from sahi.predict import get_sliced_prediction
 
-    tiles = json.loads(os.environ["TILES"])  # by frame size: ours, which are as many and as large as its own
-    sahi.slicing.get_slice_bboxes = lambda image_height, image_width, **_: tiles[f"{image_width}x{image_height}"]
     model = AutoDetectionModel.from_pretrained("ultralytics", model_path=model_path, device="cpu")
 
     def detect(image, unsure):
@@ -106,7 +103,7 @@ elif runs_on.endswith(("onnxruntime", ".onnx")):
     for name in ("run", "run_with_iobinding"):
         setattr(InferenceSession, name, timed(getattr(InferenceSession, name)))
 
-read = lru_cache(maxsize=32)(cv2.imread)
+read = lru_cache(maxsize=20)(cv2.imread)
 path = first_image
 while path:
     image = read(path.removeprefix("?"))

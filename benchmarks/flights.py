@@ -58,10 +58,10 @@ def _filmed(scenes, manoeuvre, size_hw, seed, path_xy=None):
         warp = cv2.getRotationMatrix2D(middle, angle_deg, 1 + manoeuvre.turn_deg * 0.1 * np.sin(index / 40))
         warp[:, 2] += manoeuvre.sway_px * 15 * np.sin(index / np.array([15, 19])) + jolt_xy - middle
         warp[:, 2] += 0 if path_xy is None else path_xy[index]
-        yield index / 30, _seen_through(from_middle @ tilt @ np.vstack([warp, (0, 0, 1)]), scene, size_wh)
+        yield index / 30, seen_through(from_middle @ tilt @ np.vstack([warp, (0, 0, 1)]), scene, size_wh)
 
 
-def _seen_through(warp, scene, size_wh):
+def seen_through(warp, scene, size_wh):
     """An object counts while half of it is in view."""
     corners = scene.xyxy[:, [[0, 1], [2, 1], [2, 3], [0, 3]]] @ warp[:, :2].T + warp[:, 2]
     is_ahead = (corners[..., 2] > 0).all(axis=1)

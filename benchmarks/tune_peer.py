@@ -1,6 +1,8 @@
-"""Ultralytics tuned by hand, in its own environment: tune_peer.py MODEL.onnx HEIGHT WIDTH IMAGES FOLDER HEAD_NODE...
+"""Ultralytics tuned by hand, in its own environment.
 
-It writes FOLDER/fp32_openvino_model and FOLDER/int8_openvino_model. A model of Ultralytics' gets its weights back
+tune_peer.py MODEL.onnx HEIGHT WIDTH IMAGES FOLDER fp32,int8 HEAD_NODE...
+
+It writes FOLDER/PRECISION_openvino_model for each precision. A model of Ultralytics' gets its weights back
 from the ONNX file and goes through its exporter. Any other goes through the same tools, with its head left in float.
 """
 
@@ -21,7 +23,7 @@ import torch  # noqa: E402
 from ultralytics import YOLO  # noqa: E402
 from ultralytics.data.augment import LetterBox  # noqa: E402
 
-model_path, height, width, images, folder, *head_nodes = sys.argv[1:]
+model_path, height, width, images, folder, precisions, *head_nodes = sys.argv[1:]
 size_hw, folder, graph = (int(height), int(width)), Path(folder), onnx.load(model_path)
 metadata = {entry.key: entry.value for entry in graph.metadata_props}
 names = ast.literal_eval(metadata["names"])
@@ -57,6 +59,6 @@ def through_the_same_tools(int8):
     return written
 
 
-for precision in ("fp32", "int8"):
+for precision in precisions.split(","):
     export = through_its_exporter if metadata.get("author") == "Ultralytics" else through_the_same_tools
     shutil.move(export(precision == "int8"), folder / f"{precision}_openvino_model")

@@ -66,7 +66,10 @@ def _distribution(axes: Axes, report: Report) -> None:
 
 
 def _stages(axes: Axes, report: Report) -> None:
-    splits = {title[: _LONGEST_LABEL // 2]: result.stages_ms for title, _, result in report.numbered()}
+    splits = {
+        title[: _LONGEST_LABEL // 2] + (", one pass" if result.passes else ""): result.stages_ms
+        for title, _, result in report.numbered()
+    }
     left = np.zeros(len(splits))
     for stage, colour in _STAGES.items():
         if any(times_ms := [split.get(stage, 0) for split in splits.values()]):

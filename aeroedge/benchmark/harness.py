@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from aeroedge.benchmark import loads
-from aeroedge.benchmark.report import Result, Run, Spread
+from aeroedge.benchmark.report import FocusResult, Result, Run, Spread
+from aeroedge.benchmark.search import FocusedSearch, Search
 from aeroedge.benchmark.stages import CpuStages
 from aeroedge.benchmark.startup import measure_startup
 from aeroedge.benchmark.telemetry.host import Sensor
@@ -22,7 +23,7 @@ from aeroedge.core.manifest import BLOB, MODEL, PLAN, EngineFolder
 from aeroedge.core.progress import Progress
 from aeroedge.core.stamp import Stamp
 from aeroedge.runtime.backends.select import CPU_BACKENDS
-from aeroedge.runtime.detector import DEFAULT_OPTIONS, Detector
+from aeroedge.runtime.detector import DEFAULT_OPTIONS
 from aeroedge.video.outputs.lines import json_line
 
 if TYPE_CHECKING:
@@ -51,70 +52,80 @@ class Harness:
     frames: Sequence[Frame]
     sensor: Sensor
     progress: Progress
+    tile: bool | None = None
+    focus: int | None = None
 
     def measure(self, calls: int, seconds: float, soak_s: float | None) -> None:
         with ExitStack() as owner:
-            detectors = [owner.enter_context(Detector(folder.path)) for folder in self.folders]
+            searches = [self._open(owner, folder) for folder in self.folders]
             sampler = owner.enter_context(Sampler(self.sensor))
             self.run.readings = sampler.readings
             owner.callback(lambda: setattr(self.run, "sampling_share", round(sampler.share_of_a_core, 5)))
             self._step("Reading the sensors at rest", partial(time.sleep, _IDLE * seconds))
             self.run.idle = sampler.load_since(0)
-            self._step("Timing frames", partial(self._time_frames, detectors, calls))
-            for number, (result, detector) in enumerate(zip(self.run.results, detectors, strict=True), 1):
-                self._step(f"Loading engine {number}", partial(self._load, result, detector, sampler, seconds))
-            self._step("Starting new processes", self._start_each)
-            for number, (result, detector) in enumerate(zip(self.run.results, detectors, strict=True), 1):
+            self._step("Timing frames", partial(self._time_frames, searches, calls))
+            for number, (result, search) in enumerate(zip(self.run.results, searches, strict=True), 1):
+                self._step(f"Loading engine {number}", partial(self._load, result, search, sampler, seconds))
+            self._step("Starting new processes", partial(self._start_each, searches))
+            for number, (result, search) in enumerate(zip(self.run.results, searches, strict=True), 1):
                 if soak_s:
-                    sampler.slow_down_for(soak_s * len(detectors))
-                    self._soak(f"Soaking engine {number}", result, detector, sampler, soak_s)
+                    sampler.slow_down_for(soak_s * len(searches))
+                    self._soak(f"Soaking engine {number}", result, search, sampler, soak_s)
+
+    def _open(self, owner: ExitStack, folder: EngineFolder) -> Search:
+        if self.focus:
+            return FocusedSearch(owner, folder.path, self.frames, self.focus, self.run.camera_fps)
+        return Search(owner, folder.path, self.frames, self.tile)
 
     def _step(self, title: str, work: Callable[[], None]) -> None:
         self.progress(title, 0, None)
         work()
         self.progress(title, 1, 1)
 
-    def _detect(self, detector: Detector, number: int) -> object:
-        return detector(self.frames[number % len(self.frames)])
-
-    def _time_frames(self, detectors: list[Detector], calls: int) -> None:
+    def _time_frames(self, searches: list[Search], calls: int) -> None:
         with ExitStack() as owner:
-            stages = [self._stages(owner, *pair) for pair in zip(self.folders, detectors, strict=True)]
+            stages = [self._stages(owner, *pair) for pair in zip(self.folders, searches, strict=True)]
             contenders: dict[str, Callable[[int], object]] = {}
-            for at, (detector, staged) in enumerate(zip(detectors, stages, strict=True)):
-                contenders[f"{at}"] = partial(self._detect, detector)
+            for at, (search, staged) in enumerate(zip(searches, stages, strict=True)):
+                contenders[f"{at}"] = search
                 contenders |= {f"{at}/{name}": call for name, call in staged.beside.items()}
             times_ms = time_interleaved(contenders, calls)
-            for at, (result, detector, staged) in enumerate(zip(self.run.results, detectors, stages, strict=True)):
+            for at, (result, search, staged) in enumerate(zip(self.run.results, searches, stages, strict=True)):
                 result.times_ms, result.latency = times_ms[f"{at}"].round(4).tolist(), Spread.of(times_ms[f"{at}"])
                 result.beside_ms = {name: Spread.of(times_ms[f"{at}/{name}"]).p50_ms for name in staged.beside}
                 splits = [staged.time_ms(number) for number in range(-(-calls // _SIDE_CALLS))]
                 result.stages_ms = {name: Spread.of([one[name] for one in splits]).p50_ms for name in splits[0]}
-                sizes = [len(json_line(Stamp.of(one), detector(one), detector.class_names)) for one in self.frames]
-                result.result_bytes_per_s = round(float(np.mean(sizes)) * self.run.camera_fps)
+                self._describe_results(result, search)
 
-    def _stages(self, owner: ExitStack, folder: EngineFolder, detector: Detector) -> "CpuStages | GpuStages":
-        if detector.backend in CPU_BACKENDS:
-            return CpuStages(folder, self.frames, DEFAULT_OPTIONS)
+    def _describe_results(self, result: Result, search: Search) -> None:
+        names, result.passes = search.detector.class_names, search.passes
+        sizes = [len(json_line(Stamp.of(one), search(number), names)) for number, one in enumerate(self.frames)]
+        result.result_bytes_per_s = round(float(np.mean(sizes)) * self.run.camera_fps)
+        if isinstance(search, FocusedSearch):
+            result.focus = FocusResult(search.share_of_all_tiles(), round(search.focus.longest_unseen_s, 3))
+
+    def _stages(self, owner: ExitStack, folder: EngineFolder, search: Search) -> "CpuStages | GpuStages":
+        if search.detector.backend in CPU_BACKENDS:
+            return CpuStages(folder, search.what_a_pass_sees(), DEFAULT_OPTIONS)
         from aeroedge.benchmark.gpu_stages import GpuStages
 
-        return GpuStages(owner, folder, detector, self.frames, DEFAULT_OPTIONS)
+        return GpuStages(owner, folder, search.detector, search.what_a_pass_sees(), DEFAULT_OPTIONS)
 
-    def _load(self, result: Result, detector: Detector, sampler: Sampler, seconds: float) -> None:
+    def _load(self, result: Result, search: Search, sampler: Sampler, seconds: float) -> None:
         start_s = sampler.now_s()
-        result.fps = round(loads.flat_out_fps(detector, self.frames, seconds), 2)
+        result.fps = round(search.flat_out_fps(seconds), 2)
         result.flat_out, start_s = sampler.load_since(start_s), sampler.now_s()
-        result.paced = loads.paced(partial(self._detect, detector), self.run.camera_fps, seconds)
+        result.paced = loads.paced(search, self.run.camera_fps, seconds)
         result.paced_load = sampler.load_since(start_s)
 
-    def _start_each(self) -> None:
-        for result, folder in zip(self.run.results, self.folders, strict=True):
-            result.startup = measure_startup(folder.path, self.sensor)
+    def _start_each(self, searches: list[Search]) -> None:
+        for result, folder, search in zip(self.run.results, self.folders, searches, strict=True):
+            result.startup = measure_startup(folder.path, self.sensor, search.detector.tile)
 
-    def _soak(self, title: str, result: Result, detector: Detector, sampler: Sampler, seconds: float) -> None:
+    def _soak(self, title: str, result: Result, search: Search, sampler: Sampler, seconds: float) -> None:
         start_s = sampler.now_s()
         try:
-            for window in loads.soak(partial(self._detect, detector), seconds, sampler.now_s):
+            for window in loads.soak(search, seconds, sampler.now_s):
                 result.soak.append(window)
                 self.progress(title, min(int(1000 * (window.end_s - start_s) / seconds), 1000), 1000)
         finally:

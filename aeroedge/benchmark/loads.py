@@ -21,6 +21,14 @@ def flat_out_fps(detector: Detector, frames: Sequence[Frame], seconds: float) ->
     return sum(1 for _ in detector.stream(itertools.chain(frames[-1:], until_time))) / (time.perf_counter() - started)
 
 
+def calls_a_second(detect: Callable[[int], object], seconds: float) -> float:
+    started, calls = time.perf_counter(), 0
+    while not calls or time.perf_counter() - started < seconds:
+        detect(calls)
+        calls += 1
+    return calls / (time.perf_counter() - started)
+
+
 def paced(detect: Callable[[int], object], camera_fps: float, seconds: float) -> Paced:
     """Frames fall due whether or not the detector is ready, so a stall counts against every frame that it held up."""
     count, ages_ms, number = max(round(seconds * camera_fps), 1), [], 0

@@ -69,6 +69,11 @@ class Startup(msgspec.Struct, frozen=True):
     shared_pool_mb: float | None  # on a Jetson: the fall in available memory, which the GPU draws on too
 
 
+class FocusResult(msgspec.Struct, frozen=True):
+    share_of_all_tiles: float | None  # of the objects that they find in a frame, those that are shown in it
+    longest_unseen_s: float
+
+
 class Result(msgspec.Struct, kw_only=True):
     """It is filled in step by step, so that an interrupted run keeps what it has."""
 
@@ -80,6 +85,8 @@ class Result(msgspec.Struct, kw_only=True):
     latency: Spread | None = None
     beside_ms: dict[str, float] = {}  # medians: the bare network, and other ways in for a frame
     stages_ms: dict[str, float] = {}
+    passes: float | None = None  # a frame, in tiles. The two above are then of one pass.
+    focus: FocusResult | None = None
     result_bytes_per_s: float | None = None
     fps: float | None = None
     flat_out: Load | None = None

@@ -16,17 +16,17 @@ _PROGRAM = """
 import sys
 sys.path[0] = sys.argv[2]  # in place of the current folder, which may hold a checkout called aeroedge
 import numpy, aeroedge
-with aeroedge.Detector(sys.argv[1]) as detector:
+with aeroedge.Detector(sys.argv[1], tile=sys.argv[3] == "True") as detector:
     detector(numpy.full((1080, 1920, 3), 114, numpy.uint8))
     print("ready", flush=True)
     sys.stdin.read()
 """
 
 
-def measure_startup(engine: Path, sensor: Sensor) -> Startup:
+def measure_startup(engine: Path, sensor: Sensor, tile: bool) -> Startup:
     gpu_before_mb, available = sensor().gpu_memory_mb, psutil.virtual_memory().available
     started, pipe = time.perf_counter(), subprocess.PIPE
-    command = [sys.executable, "-c", _PROGRAM, str(engine), str(Path(__file__).parents[2])]
+    command = [sys.executable, "-c", _PROGRAM, str(engine), str(Path(__file__).parents[2]), str(tile)]
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, text=True) as child:
         line = ""
         for line in child.stdout or ():

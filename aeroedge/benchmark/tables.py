@@ -27,8 +27,15 @@ def _figures(run: Run, result: Result) -> dict[str, str]:
     if latency:
         spread = latency.p50_ms, latency.p90_ms, latency.p99_ms, latency.worst_ms
         figures["Frame to boxes, ms: p50 / p90 / p99 / worst"] = _text(*spread, digits=2)
-    figures |= {f"Of which {name}, ms": _text(ms, digits=2) for name, ms in result.stages_ms.items()}
-    figures |= {f"{name}, ms": _text(ms, digits=2) for name, ms in result.beside_ms.items()}
+    if result.passes:
+        figures["Passes a frame"] = _text(result.passes)
+    if focus := result.focus:
+        share = focus.share_of_all_tiles
+        figures["Objects shown, in percent of all tiles'"] = _text(share and 100 * share)
+        figures["Longest wait for a look, s"] = _text(focus.longest_unseen_s, digits=2)
+    part_of, each = ("One pass's", " (one pass)") if result.passes else ("Of which", "")
+    figures |= {f"{part_of} {name}, ms": _text(ms, digits=2) for name, ms in result.stages_ms.items()}
+    figures |= {f"{name}{each}, ms": _text(ms, digits=2) for name, ms in result.beside_ms.items()}
     figures["FPS flat out"] = _text(fps)
     if paced:
         figures[f"Frames {at_pace}: due / dropped / late"] = f"{paced.frames} / {paced.dropped} / {paced.late}"

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 import aeroedge
-from aeroedge.benchmark.defaults import DEFAULT_CALLS, DEFAULT_CAMERA_FPS, DEFAULT_SECONDS
+from aeroedge.benchmark.defaults import DEFAULT_CALLS, DEFAULT_CAMERA_FPS, DEFAULT_SECONDS, DEFAULT_TILED_CALLS
 from aeroedge.benchmark.tables import figure_rows
 from aeroedge.benchmark.verdicts import verdicts
-from aeroedge.cli.options import ClassMap, Replace, groups_of
+from aeroedge.cli.options import ClassMap, Replace, Tile, groups_of, passes_of
 from aeroedge.cli.output import err, out, print_table, progress_bars
 
 _OVER_BUDGET = 3
@@ -23,8 +23,15 @@ def benchmark(
     source: Annotated[Path | None, typer.Option(help="Frames to time on: an image, a folder or a video.")] = None,
     data: Annotated[Path | None, typer.Option(help="A labelled dataset, to report accuracy too.")] = None,
     class_map: ClassMap = None,
+    tile: Tile = None,
+    focus: Annotated[
+        str | None, typer.Option(metavar="PASSES", help="Search only this many tiles of each video frame.")
+    ] = None,
     camera_fps: Annotated[float, typer.Option(help="The rate that the engine should hold.")] = DEFAULT_CAMERA_FPS,
-    calls: Annotated[int, typer.Option(help="Frames timed for the latency.")] = DEFAULT_CALLS,
+    calls: Annotated[
+        int | None,
+        typer.Option(help=f"Frames timed for the latency ({DEFAULT_CALLS}; {DEFAULT_TILED_CALLS} in tiles)."),
+    ] = None,
     seconds: Annotated[float, typer.Option(help="How long to run flat out, and paced.")] = DEFAULT_SECONDS,
     duration: Annotated[float | None, typer.Option(help="Then soak each engine for this many seconds.")] = None,
     tegrastats: Annotated[Path | None, typer.Option(help="Read the sensors from a log that is being written.")] = None,
@@ -41,6 +48,8 @@ def benchmark(
             source=source,
             data=data,
             class_map=groups_of(class_map),
+            tile=tile,
+            focus=passes_of(focus),
             camera_fps=camera_fps,
             calls=calls,
             seconds=seconds,

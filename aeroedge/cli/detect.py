@@ -11,7 +11,7 @@ import typer
 from rich.console import Console
 
 import aeroedge
-from aeroedge.cli.options import Replace, RunBackend, choice
+from aeroedge.cli.options import Replace, RunBackend, Tile, choice, passes_of
 from aeroedge.cli.output import err, out, progress_bars
 from aeroedge.core.errors import InputError
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS
@@ -56,7 +56,11 @@ def detect(
         int, typer.Option(help="Past this, a frame is marked truncated.")
     ] = DEFAULT_MAX_DETECTIONS,
     backend: RunBackend = None,
-    tile: Annotated[bool, typer.Option("--tile", help="Search large frames at full resolution, in tiles.")] = False,
+    tile: Tile = None,
+    focus: Annotated[
+        str | None,
+        typer.Option(metavar="PASSES", help="Search only this many tiles of each video frame; or auto, when live."),
+    ] = None,
     track: Annotated[bool, typer.Option("--track", help="Give each object an id that follows it.")] = False,
     pose: Annotated[
         str | None, typer.Option(help="MAVLink (udpin:0.0.0.0:14540, /dev/ttyTHS1:921600) or a .tlog.")
@@ -91,6 +95,7 @@ def detect(
             max_detections=max_detections,
             backend=choice(backend),
             tile=tile,
+            focus=passes_of(focus),
             track=track,
             pose=pose,
             camera=camera,
@@ -133,6 +138,11 @@ def _print_summary(summary: "Summary", console: Console) -> None:
     console.print(f"Found {_counts(summary.by_class)}.")
     for name, by_class in summary.by_source.items() if len(summary.by_source) > 1 else ():
         console.print(f"In {name}, {_counts(by_class)}.")
+    if summary.passes:
+        console.print(
+            f"{summary.passes / summary.frames:.1f} passes a frame. "
+            f"No spot in view waited more than {summary.longest_unseen_s:.2f} s for a look."
+        )
     if summary.unsent:
         console.print(f"{summary.unsent} object(s) were not sent: the link was down, or its ?rate= was too low.")
     if summary.dropped_frames or summary.gaps:

@@ -10,6 +10,7 @@ from aeroedge.core.layer_report import LayerReport
 from aeroedge.core.manifest import PREPARED, Manifest
 from aeroedge.core.prepared import Border, GraphKind, PreparedGraph
 from aeroedge.runtime.backends.tensorrt_library import TITLES
+from aeroedge.runtime.tiles import Tiling
 
 _SLOWEST_LAYERS = 10
 
@@ -49,6 +50,7 @@ def _print_engine(manifest: Manifest) -> None:
         "Built on": ", ".join([manifest.platform, *([manifest.gpu.name] if manifest.gpu else [])]),
         "Input": f"{spec.size_hw[1]}x{spec.size_hw[0]} {spec.channel_order.upper()}, scale {spec.scale:.6g}, "
         f"mean {spec.mean}, std {spec.std}, padding {spec.pad_color}",
+        "Tiles": _tiles(manifest),
         "Batch": manifest.contract.batch > 1 and manifest.contract.batch,
         "Reshaped": was_hw and f"from {was_hw[1]}x{was_hw[0]}{kept}",
         "Head": f"{head.cell_count} cells, {cells}, {'needs NMS' if head.needs_nms else 'NMS-free'}",
@@ -139,6 +141,17 @@ def print_layers(report: LayerReport) -> None:
     slowest = sorted(report.layers, key=lambda layer: -(layer.time_ms or 0))[:_SLOWEST_LAYERS]
     rows = [[one.name, (one.precision or "-").upper(), _figure(one.time_ms, ".3f")] for one in slowest]
     print_table([["Slowest layers", "Precision", "ms"], *rows], text_columns=2)
+
+
+def _tiles(manifest: Manifest) -> str | None:
+    request = manifest.request
+    if not (request and request.tile):
+        return None
+    if not request.frame_hw:
+        return "by default"
+    passes = len(Tiling(manifest.contract.input.size_hw, request.overlap_px).regions(request.frame_hw))
+    overlap = f", overlapping by {request.overlap_px} pixels or more" if request.overlap_px else ""
+    return f"by default: {passes} pass(es) for {_size(request.frame_hw)}{overlap}"
 
 
 def _size(size_hw: tuple[int, int]) -> str:

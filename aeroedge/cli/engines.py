@@ -137,6 +137,9 @@ def build_engine(
         float | None, typer.Option(help="Keep the largest prepared input that holds this rate here.")
     ] = None,
     sizes: Annotated[str | None, typer.Option(metavar="640,960", help="Long sides to prepare, for --fps.")] = None,
+    tile: Annotated[
+        bool | None, typer.Option(help="Calibrate and gate on tiles, and detect in tiles by default (off).")
+    ] = None,
     backend: Annotated[str | None, typer.Option(help=f"{BACKENDS} (auto: tensorrt where there is a GPU).")] = None,
     head: Annotated[str | None, typer.Option(help="dense or sparse (auto: times both, given frames).")] = None,
     batch: Annotated[int | None, typer.Option(help="Images in one run, as for the tiles of a frame (1).")] = None,
@@ -169,6 +172,7 @@ def build_engine(
             batch=batch,
             fps=fps,
             sizes=_long_sides(sizes),
+            tile=tile,
             calibration=calibration,
             method=choice(method),
             val=val,

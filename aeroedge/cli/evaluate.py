@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import aeroedge
-from aeroedge.cli.options import ClassMap, Data, Device, Replace, RunBackend, choice, groups_of, size_hw_of
+from aeroedge.cli.options import ClassMap, Data, Device, Replace, RunBackend, Tile, choice, groups_of, size_hw_of
 from aeroedge.cli.output import out, print_json, print_table, progress_bars
 from aeroedge.core.errors import InputError
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
@@ -38,12 +38,13 @@ def evaluate(
     size: Annotated[str | None, typer.Option(metavar="WxH", help="Run a checkpoint at another input size.")] = None,
     device: Device = "auto",
     backend: RunBackend = None,
+    tile: Tile = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every figure as JSON, from 0 to 1.")] = False,
     replace: Replace = False,
 ) -> None:
     """Measure accuracy on labelled images."""
     shared = {"split": choice(split), "class_map": groups_of(class_map), "size_hw": size_hw_of(size)}
-    shared |= {"device": choice(device), "backend": choice(backend)}
+    shared |= {"device": choice(device), "backend": choice(backend), "tile": tile}
     if submission:
         if output or recall or robustness or as_json or replace:
             raise InputError(
@@ -91,7 +92,8 @@ def _print_thresholds(at_recall: tuple["AtRecall", ...]) -> None:
 
 
 def _print_evaluation(e: "Evaluation") -> None:
-    out.print(f"{e.model} at {e.size_hw[1]}x{e.size_hw[0]} ({e.ran_with}) on {e.images} {e.data_format} images.")
+    size = f"{'in tiles of' if e.tile else 'at'} {e.size_hw[1]}x{e.size_hw[0]}"
+    out.print(f"{e.model} {size} ({e.ran_with}) on {e.images} {e.data_format} images.")
     rows = [["Class", "Objects", "AP50", "AP50-95", "Precision", "Recall", "F1"]]
     for one in e.by_class:
         rows.append([one.name, str(one.objects), *_percent(one.ap50, one.ap50_95, one.precision, one.recall, one.f1)])

@@ -22,7 +22,10 @@ def _option(help_text: str, metavar: str, *names: str) -> Any:
 
 def _parse(
     size: Annotated[
-        str | None, _option("The input's long side, as 960, or its exact size, as 640x384.", "N|WxH")
+        str | None,
+        _option(
+            "The input's long side, as 960; its exact size, as 640x384; or full, for the frame's own.", "N|WxH|full"
+        ),
     ] = None,
     frame: Annotated[str | None, _option("The camera's frame, as 1920x1080. The input takes its shape.", "WxH")] = None,
     class_names: Annotated[str | None, _option("car,bus,... or a text file with a name a line.", "NAMES")] = None,
@@ -40,7 +43,7 @@ def _parse(
     from aeroedge.compiler.importing.options import ModelOptions
 
     fields: dict[str, Any] = {
-        "long_side" if size and size.strip().isdecimal() else "size_hw": size and _size(size),
+        **_size(size),
         "frame_hw": frame and numbers("--frame", frame, 2, int)[::-1],
         "class_names": class_names and _names(class_names),
         "classes": classes and _names(classes),
@@ -71,8 +74,12 @@ def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _size(text: str) -> Any:
-    return int(text) if text.strip().isdecimal() else size_hw_of(text)
+def _size(text: str | None) -> dict[str, Any]:
+    if not text:
+        return {}
+    if text.strip().lower() == "full":
+        return {"full_size": True}
+    return {"long_side": int(text)} if text.strip().isdecimal() else {"size_hw": size_hw_of(text)}
 
 
 def _real(text: str) -> float:

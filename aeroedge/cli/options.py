@@ -16,14 +16,20 @@ RunBackend = Annotated[str | None, typer.Option(help=f"{BACKENDS} (the engine's 
 ClassMap = Annotated[
     str | None, typer.Option("--map", metavar="GROUPS", help="Classes to score: person+pedestrian,car+van,bus")
 ]
-Data = Annotated[Path, typer.Option(help="A dataset's folder: VisDrone, YOLO, COCO or VOC.")]
+Data = Annotated[Path, typer.Option(help="A dataset's folder: VisDrone, YOLO, COCO, VOC, CVAT or DOTA.")]
 Replace = Annotated[bool, typer.Option("--replace", help="Write over files that aeroedge did not make.")]
+Tile = Annotated[bool | None, typer.Option(help="Search large frames at full resolution, in tiles (as it was built).")]
 Device = Annotated[str, typer.Option(help="For PyTorch: cpu, cuda, or auto for a GPU if there is one.")]
 
 
 def choice(text: str | None) -> Any:
     """A name from a fixed set. The Python API checks it, and lists the set if it is wrong."""
     return text and text.lower()
+
+
+def passes_of(text: str | None) -> Any:
+    """The Python API checks it."""
+    return int(text) if text and text.strip().isdecimal() and len(text) < 10 else choice(text)
 
 
 def groups_of(text: str | None) -> list[list[str]] | None:

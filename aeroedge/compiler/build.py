@@ -13,7 +13,7 @@ from aeroedge.compiler.importing.source import load_source, name_of
 from aeroedge.compiler.output_folder import check_output, holds_other_weights, open_earlier, owned_files
 from aeroedge.compiler.recipe import read_recipe
 from aeroedge.compiler.request import merged_request
-from aeroedge.compiler.sizes import shaped_source, sizes_to_prepare
+from aeroedge.compiler.sizes import full_size_source, shaped_source, sizes_to_prepare, wants_full_size
 from aeroedge.compiler.steps import Steps
 from aeroedge.compiler.store import Store
 from aeroedge.compiler.targets.choose import choose_targets
@@ -38,6 +38,7 @@ def build_engine(
     batch: int | None = None,
     fps: float | None = None,
     sizes: Sequence[int] | None = None,
+    tile: bool | None = None,
     calibration: str | Path | None = None,
     method: str | None = None,
     val: str | Path | None = None,
@@ -77,22 +78,25 @@ def build_engine(
         "check_frames": check_frames,
         "fps": fps,
         "sizes": sizes,
+        "tile": tile,
     }
-    given = read_recipe(recipe) if recipe else {}
-    if options.size_hw or options.long_side:  # a size that is named now goes before a rate that was asked for earlier
-        given["fps"] = None
-    given |= {keyword: value for keyword, value in keywords.items() if value is not None}
-    long_sides = given.pop("sizes", ())
-    request = merged_request(rebuilt.manifest if rebuilt else None, given)
+    given = {keyword: value for keyword, value in keywords.items() if value is not None}
+    from_recipe = read_recipe(recipe) if recipe else {}
+    request, long_sides = merged_request(rebuilt.manifest if rebuilt else None, from_recipe, given, options)
+    is_full_size = wants_full_size(options, request)
 
     with logged() as log:
         targets = choose_targets(request, bool(recipe), Path(timing_cache) if timing_cache else None, progress)
         labelled = read_dataset(val) if val else None
-        source = load_source(model, weights, options, progress)
+        as_exported = msgspec.structs.replace(options, full_size=False, frame_hw=None)
+        source = load_source(model, weights, as_exported if is_full_size else options, progress)
         class_names = source.contract.head.class_names
         classes = map_classes(class_names, labelled.class_names, class_map, needed=()) if labelled else None
         footage = Footage(Path(calibration) if calibration else None, labelled, classes, rebuilt)
-        source, frame_hw = shaped_source(source, options, footage, bool(rebuilt))
+        if is_full_size:
+            source, request = full_size_source(source, request, options.frame_hw, footage)
+        else:
+            source, request = shaped_source(source, request, options, footage, bool(rebuilt))
         earlier = open_earlier(output)
         replaces = holds_other_weights(output, earlier, source)
         if replaces and not replace:
@@ -107,12 +111,11 @@ def build_engine(
                 store.carry_over(earlier, source.sha256, skips_damage=True)
             if rebuilt:
                 store.carry_over(rebuilt, source.sha256, skips_damage=False)
-            request = msgspec.structs.replace(request, frame_hw=frame_hw or request.frame_hw)
             sizes_hw = sizes_to_prepare(source, request, options, long_sides, footage, store)
             request = msgspec.structs.replace(request, sizes_hw=sizes_hw)
 
             steps = Steps(source, request, targets, footage, store, progress)
-            steps.prepare(named_method=given.get("method"))
+            steps.prepare(named_method=method or from_recipe.get("method"))
             engine, size_results = steps.compile(draft / "candidates")
             files = steps.move_in(engine, draft)
             folder = sealed(

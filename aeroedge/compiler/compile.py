@@ -180,6 +180,7 @@ class Compiler:
 
     def _time_together(self, folders: list[EngineFolder]) -> list[float]:
         manifest = folders[0].manifest
-        blank = np.full((*(self._request.frame_hw or manifest.contract.input.size_hw), 3), 128, np.uint8)
+        frame_hw = None if self._request.tile else self._request.frame_hw  # tiles are compared one at a time
+        blank = np.full((*(frame_hw or manifest.contract.input.size_hw), 3), 128, np.uint8)
         calls, turn = (_CALLS_ON_A_GPU, _CALLS_ON_A_GPU) if manifest.gpu else (_CALLS_ON_A_CPU, 4)
         return [round(ms, 3) for ms in time_engines([one.path for one in folders], blank, calls, turn)]

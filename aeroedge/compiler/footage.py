@@ -18,6 +18,7 @@ from aeroedge.core.prepared import Request
 from aeroedge.core.progress import Progress
 from aeroedge.data.dataset import Dataset
 from aeroedge.evaluation.classes import ClassMap
+from aeroedge.runtime.tiles import Tiling
 from aeroedge.video.sources.opening import FrameSource, Images, open_files
 
 
@@ -35,7 +36,7 @@ class Footage:
     def __init__(
         self, calibration: Path | None, val: Dataset | None, classes: ClassMap | None, rebuilt: EngineFolder | None
     ) -> None:
-        self._calibration, self._val, self._classes, self._rebuilt = calibration, val, classes, rebuilt
+        self._calibration, self.val, self._classes, self._rebuilt = calibration, val, classes, rebuilt
         val_images = Images(tuple(sample.path for sample in val.samples)) if val else None
         self._table_path = calibration if calibration and is_table(calibration) else None
         self._frames = _unseen_by(val_images, calibration) if calibration and not self._table_path else None
@@ -43,13 +44,13 @@ class Footage:
         self.table_size_hw = size_of_table(self._table_path) if self._table_path else None
 
     def evidence_for(self, source: Source, request: Request, store: Store, progress: Progress) -> Evidence:
-        data = None
+        data, tiling = None, Tiling(source.size_hw, request.overlap_px) if request.tile else None
         if self._frames and self._calibration:
-            data = CalibrationData(self._frames, self._calibration, source.contract.input, request.max_frames)
+            data = CalibrationData(self._frames, self._calibration, source.contract.input, request.max_frames, tiling)
         table_file = self._table_file(source, data, request, store, progress)
         table = _read(store.path_of(table_file), source) if table_file else None
-        keeps_stored_graphs = bool(self._rebuilt) and not (self._calibration or self._val)
-        return Evidence(table, table_file, self._gate_frames(data), keeps_stored_graphs)
+        keeps_stored_graphs = bool(self._rebuilt) and not (self._calibration or self.val)
+        return Evidence(table, table_file, self._gate_frames(data, tiling), keeps_stored_graphs)
 
     def _table_file(
         self, source: Source, data: CalibrationData | None, request: Request, store: Store, progress: Progress
@@ -68,11 +69,14 @@ class Footage:
             return store.add_table(_read(self._table_path, source))
         return stored[0] if stored and self._rebuilt else None
 
-    def _gate_frames(self, data: CalibrationData | None) -> GateFrames | None:
-        if self._val:
-            return GateFrames(f"{len(self._val.samples)} labelled images", labelled=self._val, classes=self._classes)
+    def _gate_frames(self, data: CalibrationData | None, tiling: Tiling | None) -> GateFrames | None:
+        if self.val:
+            described = f"{len(self.val.samples)} labelled images{', in tiles' if tiling else ''}"
+            return GateFrames(described, labelled=self.val, classes=self._classes, tiling=tiling)
         if data and (held_out := data.held_out()):
-            return GateFrames(f"{len(held_out)} frames held out of calibration", unlabelled=held_out)
+            return GateFrames(
+                f"{len(held_out)} {'tiles' if tiling else 'frames'} held out of calibration", unlabelled=held_out
+            )
         if self._rebuilt and CHECK_FRAMES in self._rebuilt.manifest.sha256:
             return GateFrames.from_folder(self._rebuilt)
         return None

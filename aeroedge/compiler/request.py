@@ -1,11 +1,12 @@
 """What a build is asked for: the options given, over a recipe's, over those that the folder was last built with."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 import msgspec
 
+from aeroedge.compiler.importing.options import ModelOptions
 from aeroedge.compiler.int8.calibration import check_method
 from aeroedge.core.contract import MAX_BATCH
 from aeroedge.core.errors import InputError
@@ -14,10 +15,30 @@ from aeroedge.core.prepared import HeadChoice, Precision, Request
 from aeroedge.runtime.backends.select import check_backend
 
 
-def merged_request(rebuilt: Manifest | None, given: Mapping[str, Any]) -> Request:
-    request = msgspec.structs.replace(stored_request(rebuilt) if rebuilt else Request(), **given)
+def merged_request(
+    rebuilt: Manifest | None, from_recipe: Mapping[str, Any], given: Mapping[str, Any], options: ModelOptions
+) -> tuple[Request, Sequence[int]]:
+    """And the long sides to prepare."""
+    earlier, changes = stored_request(rebuilt) if rebuilt else Request(), dict(from_recipe)
+    if options.size_hw or options.long_side:  # a size that is named now goes before what chose one earlier
+        changes["fps"] = None
+        if earlier.overlap_px is not None:
+            changes |= {"overlap_px": None, "tile": False}
+    stays_full_size = changes.get("overlap_px", earlier.overlap_px) is not None
+    if options.full_size or stays_full_size or given.get("tile", changes.get("tile", earlier.tile)):
+        if "fps" in given or "sizes" in given:
+            raise InputError(
+                "--fps and --sizes choose how far to shrink a frame, and --size full and --tile do not shrink it. "
+                "Leave them out; on video, aeroedge detect --focus auto holds the camera's rate."
+            )
+        changes |= {"fps": None, "sizes": ()}
+    if options.full_size and "tile" in given:
+        raise InputError("--size full decides by itself whether it needs tiles. Leave --tile out.")
+    changes |= given
+    long_sides = changes.pop("sizes", ())
+    request = msgspec.structs.replace(earlier, **changes)
     _check(request)
-    return request
+    return request, long_sides
 
 
 def stored_request(manifest: Manifest) -> Request:

@@ -7,14 +7,16 @@ import msgspec
 
 from aeroedge.compiler.compile import BestEngine
 from aeroedge.compiler.footage import Footage
+from aeroedge.compiler.full_size import at_full_size, overlap_for
 from aeroedge.compiler.importing.options import ModelOptions
-from aeroedge.compiler.importing.source import Source
+from aeroedge.compiler.importing.source import Source, frame_sizes
 from aeroedge.compiler.store import Store
 from aeroedge.core.contract import Contract
 from aeroedge.core.errors import AeroEdgeError, InputError, ModelError, first_line
 from aeroedge.core.manifest import SizeResult
 from aeroedge.core.notices import warn
 from aeroedge.core.prepared import Request
+from aeroedge.runtime.tiles import Tiling
 
 SizeHW = tuple[int, int]
 MAX_SIZES = 8
@@ -23,16 +25,39 @@ _STEP_PX = 32
 _MOST_OF_A_PERIOD = 0.9  # the rest is left to the camera, the tracker and a warm board
 
 
+def wants_full_size(options: ModelOptions, request: Request) -> bool:
+    """A folder that was built at full size stays so for another camera."""
+    names_another_size = bool(options.size_hw or options.long_side)
+    if options.full_size and names_another_size:
+        raise InputError("full_size leaves nothing to size_hw or long_side. Give one of the three.")
+    return options.full_size or (request.overlap_px is not None and bool(options.frame_hw) and not names_another_size)
+
+
+def full_size_source(
+    source: Source, request: Request, frame_hw: SizeHW | None, footage: Footage
+) -> tuple[Source, Request]:
+    frame_hw = frame_hw or max(frame_sizes(footage.pictures), key=math.prod, default=request.frame_hw)
+    if not frame_hw:
+        raise InputError(
+            "--size full needs the camera's size. Add --frame 3840x2160, or its frames with --calibration."
+        )
+    overlap_px = overlap_for(footage.val)
+    source = at_full_size(source, frame_hw, overlap_px)
+    tile = len(Tiling(source.size_hw, overlap_px).regions(frame_hw)) > 1
+    return source, msgspec.structs.replace(request, frame_hw=frame_hw, tile=tile, overlap_px=overlap_px)
+
+
 def shaped_source(
-    source: Source, options: ModelOptions, footage: Footage, is_rebuild: bool
-) -> tuple[Source, SizeHW | None]:
-    """The model at the size that suits the user's frames or table, and the size of those frames, if they have one."""
+    source: Source, request: Request, options: ModelOptions, footage: Footage, is_rebuild: bool
+) -> tuple[Source, Request]:
+    """The model at the size that suits the user's frames or table; and the request, with the size of those frames."""
     frame_hw = options.frame_hw or source.common_frame_hw(footage.pictures)
+    request = msgspec.structs.replace(request, frame_hw=frame_hw or request.frame_hw)
     if footage.table_size_hw and not options.asks_for_size:
-        return source.at_size(footage.table_size_hw), frame_hw
-    if is_rebuild or options.size_hw or options.frame_hw:
-        return source, frame_hw
-    return source.shaped_like(frame_hw), frame_hw
+        return source.at_size(footage.table_size_hw), request
+    if is_rebuild or options.size_hw or options.frame_hw or request.tile:
+        return source, request
+    return source.shaped_like(frame_hw), request
 
 
 def sizes_to_prepare(

@@ -92,6 +92,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     sizes: tuple[SizeResult, ...] = ()
     warnings: tuple[str, ...] = ()
 
+    @property
+    def tiles_by_default(self) -> bool:
+        return bool(self.request and self.request.tile)
+
 
 class StoredNetwork(NamedTuple):
     """A network's contract, and the names of its files."""

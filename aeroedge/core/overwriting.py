@@ -59,10 +59,12 @@ def is_drawn(picture: Path) -> bool:
     return PICTURE.matches(picture)
 
 
-def check_outputs(outputs: Sequence[Output], inputs: Iterable[str | Path | None], replace: bool) -> None:
+def check_outputs(
+    outputs: Sequence[Output], inputs: Iterable[str | Path | None], replace: bool, folders: Sequence[Path] = ()
+) -> None:
     """Call it before any work. `replace` frees other people's files, but never the job's own inputs."""
     paths = [path for path, _ in outputs]
-    check_places(paths)
+    check_places(paths, folders)
     read = {_identity(Path(path)) for path in inputs if path and os.path.isfile(path)}  # noqa: PTH113 (never raises)
     for path, kind in outputs:
         if not path.exists():

@@ -1,6 +1,7 @@
 """Which of an image's detections are right, by COCO's rules, with VisDrone's ignored regions and its limit."""
 
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from aeroedge.core.detections import Detections
 from aeroedge.data.dataset import Sample
 from aeroedge.data.formats.visdrone import IGNORED_SHARE
 
-MAX_DETECTIONS = 500  # an image, across classes
+MAX_DETECTIONS = 500  # an image, across classes; and as many again for each further 1920x1080 pixels
 IOU_LIMITS = np.linspace(0.5, 0.95, 10)
 AREA_RANGES = {"all": (0, np.inf), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}
 HIT, FALSE, UNCOUNTED = 1, 0, -1
@@ -31,7 +32,8 @@ class Matches:
 
 
 def match(sample: Sample, found: Detections) -> Matches:
-    found = found[np.argsort(-found.confidence, kind="stable")[:MAX_DETECTIONS]]
+    limit = MAX_DETECTIONS * max(1, prod(sample.size_hw) // (1920 * 1080))
+    found = found[np.argsort(-found.confidence, kind="stable")[:limit]]
     found = found[share_inside(found.xyxy, sample.ignored_xyxy) < IGNORED_SHARE]
     overlap = ious(found.xyxy, sample.xyxy)
     crowds = sample.xyxy[sample.is_crowd]

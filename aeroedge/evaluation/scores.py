@@ -16,6 +16,7 @@ from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU
 Detect = Callable[[np.ndarray], Detections]
 # AP needs the unsure detections too. The limit leaves room for classes that a mapping drops before the best 500 count.
 FOR_SCORING = DecodeOptions(confidence=0.001, iou=DEFAULT_IOU, max_detections=1000)
+MOST_SCORED_IN_TILES = 4096  # such an image is larger, and holds more
 RECALLS = np.linspace(0, 1, 101)
 _CONFIDENCES = np.arange(1, 100) / 100
 

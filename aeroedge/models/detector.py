@@ -40,6 +40,6 @@ def host_network(checkpoint: Checkpoint, device: torch.device) -> HostNetwork:
 
 
 def checkpoint_detector(
-    checkpoint: Checkpoint, options: DecodeOptions, device: torch.device
+    checkpoint: Checkpoint, options: DecodeOptions, device: torch.device, tile: bool = False
 ) -> Callable[[np.ndarray], Detections]:
-    return host_detector(host_network(checkpoint, device), checkpoint.contract, options)
+    return host_detector(host_network(checkpoint, device), checkpoint.contract, options, tile)

@@ -17,6 +17,7 @@ from aeroedge.runtime.backends.base import HostNetwork, RegionBoxes
 from aeroedge.runtime.decode import DecodeOptions, Decoder
 from aeroedge.runtime.overflow import DenseFallback
 from aeroedge.runtime.preprocess import Preprocessor, host_size_hw
+from aeroedge.runtime.tiles import Tiling, detect_in_tiles
 
 
 class _OnHost(ABC):
@@ -113,8 +114,11 @@ class CpuPool(_OnHost):
 
 
 def host_detector(
-    network: HostNetwork, contract: Contract, options: DecodeOptions
+    network: HostNetwork, contract: Contract, options: DecodeOptions, tile: bool = False
 ) -> Callable[[np.ndarray], Detections]:
     """From a BGR image to detections, for a network that is in no engine folder."""
     pipeline = CpuPipeline(network, contract, options)
+    if tile:
+        tiling = Tiling(contract.input.size_hw)
+        return lambda image: detect_in_tiles(pipeline, tiling, options.max_detections, as_frame(image))
     return lambda image: pipeline.submit(as_frame(image))()[0]

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import EngineError
 from aeroedge.core.fixed_options import FixedOptions
@@ -15,7 +17,7 @@ from aeroedge.core.manifest import EngineFolder
 from aeroedge.core.notices import warn
 from aeroedge.core.prepared import Backend, Request
 from aeroedge.core.stretch import Stretcher
-from aeroedge.runtime.backends.base import Pipeline
+from aeroedge.runtime.backends.base import Pipeline, RegionBoxes
 from aeroedge.runtime.backends.select import open_pipeline
 from aeroedge.runtime.decode import DecodeOptions
 from aeroedge.runtime.frame_fit import FitWatch
@@ -91,6 +93,13 @@ class Detector(FixedOptions):
             stretch = Stretcher()
             return ((image, self(as_frame(image, stretch))) for image in images)
         return streamed(images, self._submit, self.manifest.contract.batch, self._open().frames_in_flight)
+
+    def size_hw(self, frame: Frame) -> tuple[int, int]:
+        """This and `search` are for Focus. backends/base.py describes them."""
+        return self._open().size_hw(frame)
+
+    def search(self, frame: Frame, regions: np.ndarray) -> RegionBoxes:
+        return self._open().search(frame, regions)
 
     def _submit(self, *frames: Frame) -> Callable[[], list[Detections]]:
         wait = self._open().submit(*frames)

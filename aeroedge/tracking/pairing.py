@@ -9,7 +9,7 @@ from aeroedge.tracking.tracks import Tracks, size_px
 
 # How far from its expected place an object may be found, in its own sizes.
 _REACH, _MOST_ADDED_REACH, _REACH_OUT_OF_VIEW, _REACH_OF_WEAK = 0.5, 1.5, 0.8, 0.5
-_MOST_MISMATCH, _MOST_MISMATCH_ONCE_LOST, _LOST_AFTER_S = 0.7, 0.4, 0.3  # the log of the ratio of the sizes
+_MOST_MISMATCH, _MOST_MISMATCH_ONCE_LOST = 0.7, 0.4  # the log of the ratio of the sizes
 
 
 class Pairs(NamedTuple):
@@ -18,15 +18,17 @@ class Pairs(NamedTuple):
     error: np.ndarray  # how far apart they are, in object sizes
 
 
-def pair(tracks: Tracks, seen: Tracks, is_person: np.ndarray, time_s: float, size_wh: np.ndarray) -> Pairs:
-    """The likeliest pairs first, each track and sighting once. `is_person` is by class.
+def pair(
+    tracks: Tracks, seen: Tracks, is_person: np.ndarray, time_s: float, size_wh: np.ndarray, has_been_lost: np.ndarray
+) -> Pairs:
+    """The likeliest pairs first, each track and sighting once. `is_person` is by class, and `has_been_lost` by track.
 
     A track that has left the picture goes on along its way, and is found again only just where it should be. So an
     object that the camera swings back to keeps its id, and whatever else comes in at that edge gets a new one.
     """
     unseen_s, size = time_s - tracks.seen_s, size_px(tracks.sides)
     reach = _REACH + np.minimum(unseen_s * (1.5 + 8 / tracks.sightings), _MOST_ADDED_REACH)
-    reach = np.where(tracks.are_in_view(size_wh) | (unseen_s < _LOST_AFTER_S), reach, _REACH_OUT_OF_VIEW)
+    reach = np.where(tracks.are_in_view(size_wh) | ~has_been_lost, reach, _REACH_OUT_OF_VIEW)
     track, sighting = _nearby(tracks, seen, reach * size)
 
     before = tracks.sides[track]
@@ -35,7 +37,7 @@ def pair(tracks: Tracks, seen: Tracks, is_person: np.ndarray, time_s: float, siz
     mismatch = np.abs(np.log(size_px(now) / size[track]))
     reshaping = np.abs(np.log(now.real * before.imag / (now.imag * before.real)))
     track_class, seen_class = tracks.class_id[track], seen.class_id[sighting]
-    is_weak, is_lost = seen.strength[sighting] < 1, unseen_s[track] > _LOST_AFTER_S
+    is_weak, is_lost = seen.strength[sighting] < 1, has_been_lost[track]
     doubt = np.minimum(unseen_s, 0.5) + 0.3 / tracks.sightings + 0.3 * (tracks.tracker_id == 0)
     cost = error + mismatch + 0.5 * reshaping + doubt[track] + 0.2 * (track_class != seen_class) + 0.7 * is_weak
 

@@ -18,10 +18,14 @@ class Thumbnail(NamedTuple):
     step: int  # the frame's pixels for each of its own
 
 
+def can_be_copied(frame: Frame) -> bool:
+    """Another library's GPU array cannot: only that library could copy it."""
+    return isinstance(frame.planes[0], np.ndarray) or hasattr(frame.planes[0], "copy_to_host")
+
+
 def thumbnail_of(frame: Frame) -> Thumbnail | None:
-    """None for another library's GPU array, which only that library could copy."""
     pixels = frame.planes[0]
-    if not (isinstance(pixels, np.ndarray) or hasattr(pixels, "copy_to_host")) or min(pixels.shape[:2]) < 32:
+    if not can_be_copied(frame) or min(pixels.shape[:2]) < 32:
         return None
     # Sampled at twice the size and then averaged, so that fine texture does not turn into noise.
     step = max(1, max(pixels.shape) // (2 * _LONG_SIDE_PX))
@@ -42,6 +46,9 @@ class GroundMotion(NamedTuple):
     def __call__(self, points: np.ndarray) -> np.ndarray:
         x, y, depth = self.homography[:, :2] @ points.view(np.float64).reshape(-1, 2).T + self.homography[:, 2:]
         return (x + 1j * y) / np.maximum(depth, 0.1)
+
+
+NO_MOTION = GroundMotion(np.eye(3), Motion())
 
 
 def motion_between(before: Thumbnail, after: Thumbnail) -> GroundMotion | None:

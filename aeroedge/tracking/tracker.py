@@ -8,21 +8,18 @@ import numpy as np
 
 from aeroedge.core.detections import Detections
 from aeroedge.core.frame import as_frame
-from aeroedge.runtime.decode import check_share
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
 from aeroedge.tracking.camera_motion import Motion, find_jolt, fit_motion
-from aeroedge.tracking.doubles import overlaps_of, people_among, pieces, singles
+from aeroedge.tracking.doubles import people_among
 from aeroedge.tracking.pairing import Pairs, pair
 from aeroedge.tracking.picture_motion import GroundMotion, Thumbnail, motion_between, thumbnail_of
+from aeroedge.tracking.sightings import Sightings, checked_thresholds
 from aeroedge.tracking.tracks import Tracks, size_px
 
 FORGET_AFTER_S = 2.0
-_FORGET_UNCONFIRMED_AFTER_S = 0.2
-_UNTIMED_STEP_S = 1 / 30
+_FORGET_UNCONFIRMED_AFTER_S, _LOST_AFTER_S = 0.2, 0.3
+UNTIMED_STEP_S = 1 / 30
 _IN_PLACE = 0.4  # of an object's size
-# A box's strength is its confidence over its class's threshold.
-WEAKEST_SHARE, _MOST_STRENGTH = 0.4, 3
-_EVIDENCE_TO_CONFIRM = 4
 _STRENGTH_TO_SHOW, _STRENGTH_TO_CARRY = 0.5, 1.0
 
 
@@ -41,12 +38,10 @@ class Tracker:
         *,
         ids: Iterator[int] | None = None,
     ) -> None:
-        for threshold in np.ravel(confidence).tolist():
-            check_share("confidence", threshold)
-        self._thresholds = np.maximum(np.ravel(confidence), 1e-3)
+        self._thresholds = checked_thresholds(confidence)
         self._is_person, self._ids = people_among(class_names), ids or itertools.count(1)
         self._tracks: Tracks | None = None
-        self.time_s, self._step_s = 0.0, _UNTIMED_STEP_S
+        self.time_s, self._step_s = 0.0, UNTIMED_STEP_S
         self._motion = Motion()  # of the picture, over the last step
         self._thumbnail: Thumbnail | None = None
         self._size_wh = np.full(2, np.inf)
@@ -57,28 +52,22 @@ class Tracker:
         Give `time_s` whenever frames come unevenly, as from a live source. Give the `image` too: it shows how the
         camera moved, and where the picture ends. Ids count from 1 and are never reused.
         """
-        before_s, self.time_s = self.time_s, self.time_s + _UNTIMED_STEP_S if time_s is None else time_s
+        before_s, self.time_s = self.time_s, self.time_s + UNTIMED_STEP_S if time_s is None else time_s
         ground_motion = self._look_at(image)
         self._make_room_for(found)
-        strength = np.minimum(found.confidence / self._thresholds.take(found.class_id, mode="clip"), _MOST_STRENGTH)
-        rows = np.argsort(-found.confidence, kind="stable")
-        rows = rows[strength[rows] > WEAKEST_SHARE]
-        overlaps = overlaps_of(found.xyxy[rows], self._is_person[found.class_id[rows]])
-        single = singles(overlaps, len(rows)).nonzero()[0]
-        seen = Tracks.of(found[rows[single]], strength[rows[single]], len(self._is_person), self.time_s, self._size_wh)
+        sightings = Sightings(found, self._thresholds, self._is_person, self.time_s, self._size_wh)
+        seen, followed = sightings.seen, np.empty(0, np.intp)
 
-        tracks, is_followed = self._still_open(before_s) or seen[single[:0]], np.zeros(len(rows), bool)
+        tracks = self._still_open(before_s) or seen[followed]
         if len(tracks):
-            track, sighting, _ = self._follow(tracks, seen, before_s, ground_motion)
-            tracks.correct(track, seen, sighting, self.time_s, self.time_s - before_s)
-            is_followed[single[sighting]] = True
+            track, followed, _ = self._follow(tracks, seen, before_s, ground_motion)
+            tracks.correct(track, seen, followed, self.time_s)
+            tracks.weigh(track, seen.strength[followed], self.time_s, self.time_s - before_s)
         else:
             self._motion = Motion()
-        is_new = ~(is_followed | pieces(overlaps, is_followed))[single] & (seen.strength >= 1)
+        is_new = sightings.unclaimed(followed) & (seen.strength >= 1)
         self._tracks = tracks = tracks + seen[is_new] if is_new.any() else tracks
-
-        is_ripe = (tracks.tracker_id == 0) & (tracks.evidence >= _EVIDENCE_TO_CONFIRM)
-        tracks.tracker_id[is_ripe] = list(itertools.islice(self._ids, int(is_ripe.sum())))
+        tracks.confirm(self._ids)
         return self._shown(tracks, found.truncated)
 
     @property
@@ -143,7 +132,8 @@ class Tracker:
         return self._pair(tracks, seen) if np.abs(tracks.centre - before).max() > _IN_PLACE / 2 * usual_px else pairs
 
     def _pair(self, tracks: Tracks, seen: Tracks) -> Pairs:
-        return pair(tracks, seen, self._is_person, self.time_s, self._size_wh)
+        is_lost = self.time_s - tracks.seen_s > _LOST_AFTER_S
+        return pair(tracks, seen, self._is_person, self.time_s, self._size_wh, is_lost)
 
     def _shown(self, tracks: Tracks, truncated: bool) -> Detections:
         """A strong track is carried over a few frames in which it is missed, so that it does not blink."""
@@ -151,10 +141,7 @@ class Tracker:
         is_carried = ~is_seen & (tracks.strength > _STRENGTH_TO_CARRY) & (tracks.cut == 0)
         is_carried &= tracks.are_in_view(self._size_wh)
         rows = ((tracks.tracker_id > 0) & (is_carried | (is_seen & (tracks.strength > _STRENGTH_TO_SHOW)))).nonzero()[0]
-        rows = rows[np.argsort(-tracks.confidence[rows], kind="stable")]
-        xyxy = np.minimum(np.maximum(tracks.xyxy(rows), 0), np.concatenate([self._size_wh] * 2)).astype(np.float32)
-        columns = tracks.confidence[rows], tracks.class_id[rows], truncated, tracks.tracker_id[rows]
-        return Detections(xyxy, *columns, carried=is_carried[rows])
+        return tracks.as_detections(rows, self._size_wh, truncated, self.time_s)
 
 
 def _anchors(tracks: Tracks, before_s: float) -> np.ndarray:

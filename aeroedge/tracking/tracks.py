@@ -1,6 +1,9 @@
 """What is known of each object that is being followed, and how a sighting corrects it."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -8,12 +11,14 @@ from aeroedge.core.detections import Detections
 
 MIN_SIZE_PX = 10.0  # below this, a detector's jitter no longer shrinks with the object
 _EDGE_PX = 2  # a box that ends this near the picture's edge is cut by it
-_TOLL = (
-    0.9  # of evidence, a frame: boxes that are barely over the threshold confirm a track slowly, and weak ones never
-)
+_EVIDENCE_TO_CONFIRM = 4
+# Of evidence, a frame: boxes that are barely over the threshold confirm a track slowly, and weak ones never.
+TOLL = 0.9
 _USUAL_FPS, _MOST_WEIGHT = 30, 4
 _RECENT_SHARE = 0.3  # of the latest frame in a track's strength
 _STANDING_SIZES_PER_S, _STANDING_AFTER_S = 0.5, 0.2
+
+_Tracks = TypeVar("_Tracks", bound="Tracks")
 
 
 @dataclass
@@ -50,7 +55,7 @@ class Tracks:
             votes=votes,
             confidence=found.confidence,
             strength=strength,
-            evidence=strength - _TOLL,
+            evidence=strength - TOLL,
             seen_s=np.full(count, float(time_s)),
             sightings=np.ones(count),
             tracker_id=np.zeros(count, np.int64),
@@ -59,11 +64,11 @@ class Tracks:
     def __len__(self) -> int:
         return len(self.centre)
 
-    def __getitem__(self, rows: np.ndarray) -> "Tracks":
-        return Tracks(*(column[rows] for column in vars(self).values()))
+    def __getitem__(self: _Tracks, rows: np.ndarray) -> _Tracks:
+        return type(self)(*(column[rows] for column in vars(self).values()))
 
-    def __add__(self, more: "Tracks") -> "Tracks":
-        return Tracks(*map(np.concatenate, zip(vars(self).values(), vars(more).values(), strict=True)))
+    def __add__(self: _Tracks, more: _Tracks) -> _Tracks:
+        return type(self)(*map(np.concatenate, zip(vars(self).values(), vars(more).values(), strict=True)))
 
     def are_in_view(self, size_wh: np.ndarray) -> np.ndarray:
         x, y = self.centre.real, self.centre.imag
@@ -79,7 +84,14 @@ class Tracks:
         hidden = np.maximum(_as_xy(sides - own), 0) * np.abs(cut)
         return self.centre[rows] + _as_points(hidden * cut) / 2, own + _as_points(hidden)
 
-    def correct(self, rows: np.ndarray, seen: "Tracks", sighting: np.ndarray, time_s: float, step_s: float) -> None:
+    def correct(
+        self,
+        rows: np.ndarray,
+        seen: "Tracks",
+        sighting: np.ndarray,
+        time_s: float,
+        least_speed_gain: float | np.ndarray = 0.05,
+    ) -> None:
         """An alpha-beta filter. Its gains start at those of a straight-line fit, and fall to a floor."""
         if (is_entering := self.is_partial[rows]).any():
             self._grow(rows[is_entering], seen, sighting[is_entering])
@@ -88,21 +100,32 @@ class Tracks:
         pairs = count * (count + 1)
         trust = np.maximum((4 * count - 2) / pairs, np.minimum(0.5 + 3 * elapsed_s, 1))  # more, after a long absence
         self.centre[rows] += trust * miss
-        self.velocity[rows] += np.maximum(6 / (pairs + 6), 0.05) * miss / np.maximum(elapsed_s, 0.01)
+        self.velocity[rows] += np.maximum(6 / (pairs + 6), least_speed_gain) * miss / np.maximum(elapsed_s, 0.01)
         self.sides[rows] += trust**2 * (sides - self.sides[rows])
         self.votes[rows] = votes = self.votes[rows] + seen.votes[sighting]
         self.class_id[rows], self.confidence[rows] = votes.argmax(axis=1), seen.confidence[sighting]
         self.cut[rows], self.seen_s[rows], self.sightings[rows] = seen.cut[sighting], time_s, count
 
+    def weigh(self, rows: np.ndarray, seen_strength: np.ndarray, time_s: float, step_s: float) -> None:
+        """After a frame that was searched whole, in which these rows were seen."""
         strength = np.zeros(len(self))  # a track that was missed had none
-        strength[rows] = seen.strength[sighting]
+        strength[rows] = seen_strength
         self.strength = self.strength + _RECENT_SHARE * (strength - self.strength)
-        # A slow engine sees an object in fewer frames, and each of them tells more.
-        weight = min(max(step_s * _USUAL_FPS, 1), _MOST_WEIGHT)
-        self.evidence = np.maximum(self.evidence + weight * (strength - _TOLL), 0)
+        self.evidence = np.maximum(self.evidence + evidence_weight(step_s) * (strength - TOLL), 0)
         # What speed a standing object seems to have is noise, and would carry it off while it is unseen.
         is_slow = np.abs(self.velocity) < _STANDING_SIZES_PER_S * size_px(self.sides)
         self.velocity[is_slow & (self.seen_s < time_s - _STANDING_AFTER_S)] = 0
+
+    def confirm(self, ids: Iterator[int]) -> None:
+        """Those with enough evidence get their ids."""
+        is_ripe = (self.tracker_id == 0) & (self.evidence >= _EVIDENCE_TO_CONFIRM)
+        self.tracker_id[is_ripe] = list(itertools.islice(ids, int(is_ripe.sum())))
+
+    def as_detections(self, rows: np.ndarray, size_wh: np.ndarray, truncated: bool, time_s: float) -> Detections:
+        rows = rows[np.argsort(-self.confidence[rows], kind="stable")]
+        xyxy = np.minimum(np.maximum(self.xyxy(rows), 0), np.concatenate([size_wh] * 2)).astype(np.float32)
+        columns = self.confidence[rows], self.class_id[rows], truncated, self.tracker_id[rows]
+        return Detections(xyxy, *columns, carried=self.seen_s[rows] != time_s)
 
     def _grow(self, rows: np.ndarray, seen: "Tracks", sighting: np.ndarray) -> None:
         """An object that comes into view grows outwards, which is no movement."""
@@ -111,6 +134,11 @@ class Tracks:
         self.centre[rows] += _as_points(growth * cut) / 2
         self.sides[rows] += _as_points(growth)
         self.is_partial[rows] = seen.is_partial[sighting]
+
+
+def evidence_weight(since_last_look_s: float | np.ndarray) -> np.ndarray:
+    """An object that is looked at seldom shows in fewer frames, and each of them tells more."""
+    return np.minimum(np.maximum(since_last_look_s * _USUAL_FPS, 1), _MOST_WEIGHT)
 
 
 def size_px(sides: np.ndarray) -> np.ndarray:

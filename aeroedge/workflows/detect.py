@@ -9,6 +9,7 @@ from aeroedge.core.prepared import Backend
 from aeroedge.core.progress import Progress, silent
 from aeroedge.core.redaction import is_address
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS
+from aeroedge.tracking.focus.focus import Passes
 from aeroedge.workflows.pipeline.destinations import Targets, listed
 from aeroedge.workflows.pipeline.pipeline import Pipeline, default_name
 from aeroedge.workflows.pipeline.selection import Confidence
@@ -32,7 +33,8 @@ def detect(
     iou: float = DEFAULT_IOU,
     max_detections: int = DEFAULT_MAX_DETECTIONS,
     backend: Backend | None = None,
-    tile: bool = False,
+    tile: bool | None = None,
+    focus: Passes | None = None,
     track: bool = False,
     pose: str | Path | None = None,
     camera: str | Path | None = None,
@@ -68,6 +70,7 @@ def detect(
             max_detections=max_detections,
             backend=backend,
             tile=tile,
+            focus=focus,
             track=track,
             camera=camera,
             video=videos,

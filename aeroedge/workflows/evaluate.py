@@ -39,6 +39,7 @@ class Evaluation(Scores, frozen=True, kw_only=True):
     scored_as: dict[str, str | None]  # each labelled class of the data; None if it was left out
     robustness: dict[str, Scores]  # empty unless it was asked for
     at_recall: tuple[AtRecall, ...] = ()  # likewise
+    tile: bool = False  # the images were searched in tiles of `size_hw`
 
 
 def evaluate(
@@ -54,6 +55,7 @@ def evaluate(
     size_hw: tuple[int, int] | None = None,
     device: str = "auto",
     backend: Backend | None = None,
+    tile: bool | None = None,
     replace: bool = False,
     progress: Progress = silent,
 ) -> Evaluation:
@@ -61,6 +63,7 @@ def evaluate(
 
     `confidence` is for precision, recall, F1 and the pictures; AP does not depend on it. `class_map` lists the classes
     to score, each as the names that count as it. `size_hw` and `device` are for a checkpoint, `backend` for an engine.
+    With `tile`, images are searched in tiles; an engine that was built for tiles is scored so by default.
     """
     if not FOR_SCORING.confidence <= confidence <= 1:
         raise InputError(f"confidence is {confidence}. It must be from {FOR_SCORING.confidence} to 1, such as 0.25.")
@@ -72,7 +75,7 @@ def evaluate(
         check_outputs([(Path(output, REPORT), EVALUATION), *pictures], (), replace)
     dataset = read_dataset(data, split)
     labelled = {dataset.class_names[row]: row for row in np.flatnonzero(dataset.object_counts).tolist()}
-    with open_subject(model, size_hw, device, backend) as subject:
+    with open_subject(model, size_hw, device, backend, tile) as subject:
         classes = map_classes(subject.contract.head.class_names, dataset.class_names, class_map, labelled)
         scored = dataset.with_classes(classes.names, classes.from_data)
         if not scored.object_counts.any():
@@ -87,6 +90,7 @@ def evaluate(
             model=subject.name,
             ran_with=subject.ran_with,
             size_hw=subject.contract.input.size_hw,
+            tile=subject.tile,
             data_format=dataset.format,
             scored_as={name: (*classes.names, None)[classes.from_data[row]] for name, row in labelled.items()},
             robustness=_under_corruptions(detect, scored, confidence, progress) if robustness else {},
@@ -118,7 +122,7 @@ def _write_pictures(
     charts.draw_confusion(folder / _CONFUSION, matches, class_names, confidence)
     for name in _FRAME_PICTURES:  # an earlier report may have had more of them
         (folder / name).unlink(missing_ok=True)
-    network = subject.load_network() if subject.contract.head.strides else None
+    network = subject.load_network() if subject.contract.head.strides and not subject.tile else None
     for rank, frame in enumerate(overlays.worst_frames(matches, confidence, _WORST_FRAMES), 1):
         write_drawn(folder / f"worst_{rank}.jpg", overlays.draw_errors(frame, confidence))
         if network:

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from shlex import quote
 
 from aeroedge.core.contract import Contract
 from aeroedge.core.errors import InputError, require
+from aeroedge.core.manifest import EngineFolder
 from aeroedge.core.prepared import Backend
 from aeroedge.core.progress import silent
-from aeroedge.evaluation.scores import FOR_SCORING, Detect
+from aeroedge.evaluation.scores import FOR_SCORING, MOST_SCORED_IN_TILES, Detect
 from aeroedge.models.catalog import STARTER, checkpoint_path
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.backends.select import host_network
+from aeroedge.runtime.decode import DecodeOptions
 from aeroedge.runtime.detector import Detector
 
 
@@ -25,23 +27,25 @@ class Subject:
     contract: Contract
     detect: Detect
     load_network: Callable[[], HostNetwork]  # the dense float network, for the class scores of every cell
+    tile: bool
 
 
 @contextmanager
 def open_subject(
-    model: str | Path, size_hw: tuple[int, int] | None, device: str, backend: Backend | None
+    model: str | Path, size_hw: tuple[int, int] | None, device: str, backend: Backend | None, tile: bool | None
 ) -> Iterator[Subject]:
     if path := checkpoint_path(model):
         if backend:
             raise InputError(f"{model} is a checkpoint, which PyTorch runs. Leave --backend out, or build an engine.")
-        yield _from_checkpoint(Path(model).stem, path, size_hw, device)
+        yield _from_checkpoint(Path(model).stem, path, size_hw, device, bool(tile))
         return
     if not Path(model).is_dir():
         build = f" Build it first: aeroedge build-engine {quote(str(model))}" if Path(model).is_file() else ""
         raise InputError(f"{model} is not an engine folder, a .safetensors checkpoint or {STARTER}.{build}")
     if size_hw or device != "auto":
         raise InputError(f"{model} is an engine, whose size is fixed and whose device --backend chooses.")
-    with Detector(model, backend=backend, **asdict(FOR_SCORING)) as detector:
+    tile = EngineFolder.open(model).manifest.tiles_by_default if tile is None else tile
+    with Detector(model, backend=backend, tile=tile, **asdict(_scoring(tile))) as detector:
         manifest = detector.manifest
         ran_with = f"{detector.backend}, {manifest.precision}"
         yield Subject(
@@ -50,7 +54,12 @@ def open_subject(
             manifest.contract.plain(),
             detector,
             lambda: _float_network(model),
+            tile,
         )
+
+
+def _scoring(tile: bool) -> DecodeOptions:
+    return replace(FOR_SCORING, max_detections=MOST_SCORED_IN_TILES) if tile else FOR_SCORING
 
 
 def _float_network(engine: str | Path) -> HostNetwork:
@@ -59,13 +68,13 @@ def _float_network(engine: str | Path) -> HostNetwork:
     return host_network("onnxruntime", load_source(engine, None, None, silent).model.SerializeToString())
 
 
-def _from_checkpoint(name: str, path: Path, size_hw: tuple[int, int] | None, device_name: str) -> Subject:
+def _from_checkpoint(name: str, path: Path, size_hw: tuple[int, int] | None, device_name: str, tile: bool) -> Subject:
     require("torch", "torch")
     require("safetensors", "torch")
     from aeroedge.models import detector
     from aeroedge.models.checkpoint import Checkpoint
 
     checkpoint, device = Checkpoint.load(path).at_size(size_hw), detector.choose_device(device_name)
-    detect = detector.checkpoint_detector(checkpoint, FOR_SCORING, device)
+    detect = detector.checkpoint_detector(checkpoint, _scoring(tile), device, tile)
     network = partial(detector.host_network, checkpoint, device)
-    return Subject(name, f"PyTorch on {device.type}, fp32", checkpoint.contract, detect, network)
+    return Subject(name, f"PyTorch on {device.type}, fp32", checkpoint.contract, detect, network, tile)

@@ -26,6 +26,7 @@ def write_submission(
     size_hw: tuple[int, int] | None = None,
     device: str = "auto",
     backend: Backend | None = None,
+    tile: bool | None = None,
     progress: Progress = silent,
 ) -> int:
     """Write NAME.txt into `output` for each image under `data`, which needs no labels. Returns their number."""
@@ -35,7 +36,7 @@ def write_submission(
     if not all(SUBMISSION.matches(path) or (path.is_file() and not path.stat().st_size) for path in earlier):
         raise InputError(f"{output} is in use, and results have the same names as label files. Give a new folder.")
     owned = [path.name for path in earlier if path.suffix == ".txt"]
-    with open_subject(model, size_hw, device, backend) as subject, whole_folder(output, owned) as draft:
+    with open_subject(model, size_hw, device, backend, tile) as subject, whole_folder(output, owned) as draft:
         classes = map_classes(subject.contract.head.class_names, visdrone.CLASS_NAMES, class_map, needed=())
         first_of_group = [classes.from_data.tolist().index(group) for group in range(len(classes.names))]
         for frame in images:

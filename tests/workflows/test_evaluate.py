@@ -41,7 +41,7 @@ def test_the_report_its_pictures_and_the_robustness_table(scenes):
 
 def test_the_heat_lies_on_the_objects_of_a_letterboxed_frame(scenes):
     sample = aeroedge.read_dataset(scenes).samples[0]
-    with open_subject("starter", (256, 256), "cpu", None) as subject:
+    with open_subject("starter", (256, 256), "cpu", None, None) as subject:
         heat = class_activation(subject.load_network(), subject.contract, sample.read())
     on_objects = np.zeros(SIZE_HW, bool)
     for x1, y1, x2, y2 in np.rint(sample.xyxy).astype(int):

@@ -10,16 +10,17 @@ from aeroedge.compiler.rewrites.sparse_head import count_active_cells
 from aeroedge.core.contract import Contract
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import ModelError
+from aeroedge.core.frame import as_frame
 from aeroedge.core.prepared import Gate, Measure
 from aeroedge.core.progress import Progress
 from aeroedge.evaluation.agreement import objects_kept, soft_agreement
 from aeroedge.evaluation.matching import Matches, match
-from aeroedge.evaluation.scores import FOR_SCORING, Ranking, score
+from aeroedge.evaluation.scores import FOR_SCORING, MOST_SCORED_IN_TILES, Ranking, score
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.backends.onnxruntime import cpu_network
 from aeroedge.runtime.cpu import CpuPipeline
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
-from aeroedge.runtime.streaming import streamed
+from aeroedge.runtime.tiles import Tiling, detect_in_tiles
 
 # The least share of the float model's figure. docs/engines.md says how the limit on agreement was set.
 LABELLED_LIMITS = {"mAP50-95": 0.99, "small-object mAP50-95": 0.97, f"recall at {DEFAULT_CONFIDENCE}": 0.95}
@@ -79,9 +80,16 @@ class AccuracyGate:
         return round(float(ratios_of(np.arange(len(before)))[0]), 4)
 
     def _detect(self, network: HostNetwork, contract: Contract, step: str) -> list[Detections]:
-        pipeline, found = CpuPipeline(network, contract, FOR_SCORING), []
-        for _, detections in streamed(self._frames, pipeline.submit, contract.batch, depth=1):
-            found.append(detections)
+        tiling, found = self._frames.tiling, []
+        if tiling and tiling.tile_hw != contract.input.size_hw:  # the model as it was exported has the usual tiles
+            tiling = Tiling(contract.input.size_hw)
+        pipeline = CpuPipeline(network, contract, FOR_SCORING)
+        for frame in map(as_frame, self._frames):
+            found.append(
+                detect_in_tiles(pipeline, tiling, MOST_SCORED_IN_TILES, frame)
+                if tiling
+                else pipeline.submit(frame)()[0]
+            )
             self._progress(step, len(found), len(self._frames))
         return found
 

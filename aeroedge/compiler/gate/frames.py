@@ -15,6 +15,7 @@ from aeroedge.core.manifest import CHECK_FRAMES, EngineFolder
 from aeroedge.data.dataset import Dataset
 from aeroedge.evaluation.classes import ClassMap
 from aeroedge.runtime.preprocess import RgbResizer, host_size_hw
+from aeroedge.runtime.tiles import Tiling
 from aeroedge.video.sources.sampling import spread
 
 _STORED_FRAMES = 16  # kept in the engine folder if the user asks, to gate graphs that are made later
@@ -28,6 +29,7 @@ class GateFrames:
     labelled: Dataset | None = None
     unlabelled: Sequence[np.ndarray] = ()
     classes: ClassMap | None = None  # goes with `labelled`
+    tiling: Tiling | None = None  # likewise: the engine will search such images in tiles
     stored_at: Path | None = None
 
     @property
@@ -38,11 +40,15 @@ class GateFrames:
         return len(self.labelled.samples if self.labelled else self.unlabelled)
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        return self.sample(len(self))
+        return map(self._image, range(len(self)))
 
     def sample(self, count: int) -> Iterator[np.ndarray]:
-        for position in spread(len(self), count):
-            yield self.labelled.samples[position].read() if self.labelled else self.unlabelled[position]
+        """What single passes of the network would see."""
+        frames = (as_frame(self._image(position)) for position in spread(len(self), count))
+        return (frame.planes[0] for frame in (some_tiles(frames, self.tiling, 1) if self.tiling else frames))
+
+    def _image(self, position: int) -> np.ndarray:
+        return self.labelled.samples[position].read() if self.labelled else self.unlabelled[position]
 
     def save(self, path: Path, spec: InputSpec) -> None:
         if self.stored_at:  # as they are: JPEG loses a little each time
@@ -62,6 +68,14 @@ def _read_frames(path: Path) -> list[np.ndarray]:
     cv2 = require("cv2", "opencv")
     with np.load(path) as stored:
         return [cv2.imdecode(encoded, cv2.IMREAD_COLOR) for encoded in stored.values()]
+
+
+def some_tiles(frames: Iterable[Frame], tiling: Tiling, most_each: int) -> Iterator[Frame]:
+    """From other places in each frame, and the same on every run."""
+    rng = np.random.default_rng(0)
+    for frame in frames:
+        for region in rng.permutation(tiling.regions(host_size_hw(frame)))[:most_each].tolist():
+            yield frame.cropped(*region)
 
 
 def shrunk(frames: Iterable[Frame], spec: InputSpec) -> Iterator[np.ndarray]:

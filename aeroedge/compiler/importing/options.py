@@ -20,7 +20,8 @@ class ModelOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
 
     size_hw: tuple[int, int] | None = None
     long_side: int | None = None  # in place of size_hw: the short side follows the frame, or else the model
-    frame_hw: tuple[int, int] | None = None  # the camera's; only its proportions matter
+    frame_hw: tuple[int, int] | None = None  # the camera's; only its proportions matter, but for `full_size`
+    full_size: bool = False  # in place of either: the frame's own size, or the fewest large tiles. For build_engine.
     channel_order: ChannelOrder | None = None
     scale: float | None = None
     mean: Triple | None = None
@@ -46,7 +47,7 @@ class ModelOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
 
     @property
     def asks_for_size(self) -> bool:
-        return bool(self.size_hw or self.long_side or self.frame_hw)
+        return bool(self.size_hw or self.long_side or self.frame_hw or self.full_size)
 
     def size_for(self, own_hw: tuple[int, int]) -> tuple[int, int]:
         """The input size that these options ask of a model whose own is `own_hw`."""

@@ -91,9 +91,14 @@ class Source:
 
     def common_frame_hw(self, footage: Iterable[FrameSource]) -> tuple[int, int] | None:
         """The largest of these frames' sizes, if they all ask for one input shape."""
-        frames_hw = {host_size_hw(frame) for one in footage for frame in one.sample(_FRAMES_FOR_SHAPE)}
+        frames_hw = frame_sizes(footage)
         inputs_hw = {ModelOptions(frame_hw=frame_hw).size_for(self.size_hw) for frame_hw in frames_hw}
         return max(frames_hw) if len(inputs_hw) == 1 else None
+
+
+def frame_sizes(footage: Iterable[FrameSource]) -> set[tuple[int, int]]:
+    """Of a few frames from each source."""
+    return {host_size_hw(frame) for one in footage for frame in one.sample(_FRAMES_FOR_SHAPE)}
 
 
 def parse_factory(model: str | Path) -> tuple[str, str] | None:
@@ -113,6 +118,8 @@ def load_source(
     model: str | Path, weights: str | Path | None, options: ModelOptions | None, progress: Progress
 ) -> Source:
     options = (options or ModelOptions()).over(ModelOptions())
+    if options.full_size:
+        raise InputError("--size full is for build-engine. Here, give the size that it chose, as in --size 1920x1088.")
     progress("Reading the model", 0, None)
     source = _load(model, weights, options)
     if options.classes is not None:

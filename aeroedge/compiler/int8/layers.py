@@ -47,14 +47,17 @@ def between_stem_and_head(graph: Graph) -> list[Node]:
     return [node for node in quantizable(graph) if id(node) not in stem and fed[id(node)] >= min(2, len(last))]
 
 
+def attention_products(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op == "MatMul" and len(computed_inputs(node)) == 2]
+
+
 def in_attention(graph: Graph) -> list[Node]:
     """The convolutions that feed a product of two computed tensors, or read it, with no learned layer between."""
-    products = [node for node in graph.nodes if node.op == "MatMul" and len(computed_inputs(node)) == 2]
 
     def neighbours(node: Node) -> list[Node]:
         return [*graphs.producers(node), *graphs.consumers(node)]
 
-    near = graphs.reach(products, neighbours, through=lambda node: not graphs.is_learned(node))
+    near = graphs.reach(attention_products(graph), neighbours, through=lambda node: not graphs.is_learned(node))
     return [node for node in near.values() if node.op == "Conv"]
 
 

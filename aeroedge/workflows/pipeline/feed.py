@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,9 @@ from aeroedge.flight.camera import Camera
 from aeroedge.flight.locator import Locator
 from aeroedge.runtime.backends.select import CPU_BACKENDS
 from aeroedge.runtime.detector import Detector
-from aeroedge.tracking.tracker import WEAKEST_SHARE, Tracker
+from aeroedge.tracking.focus.focus import Focus, Passes
+from aeroedge.tracking.sightings import WEAKEST_SHARE
+from aeroedge.tracking.tracker import Tracker
 from aeroedge.video.sources.images import is_image
 from aeroedge.video.sources.live import LiveSource
 from aeroedge.video.sources.opening import FrameSource
@@ -28,7 +30,7 @@ class DetectorOptions:
     iou: float
     max_detections: int
     backend: Backend | None
-    tile: bool
+    tile: bool | None
 
 
 class Step(NamedTuple):
@@ -49,9 +51,13 @@ class Feed:
     confidence: Confidence
     track: bool
     lens: Camera | None
+    lens_file: str | Path | None
+    focus: Passes | None = None
     faults: list[str] = field(default_factory=list)
     failed_frames: list[int] = field(default_factory=list)
     gaps: int = 0
+    passes: int = 0  # with `focus`: over all frames
+    longest_unseen_s: float = 0.0
 
     @property
     def is_video(self) -> bool:
@@ -75,7 +81,6 @@ class Feed:
         stop: threading.Event,
         duration_s: float | None,
     ) -> Generator[Step, None, None]:
-        tracker = Tracker(selection.thresholds.tolist(), detector.class_names, ids=ids) if self.is_followed else None
         with ExitStack() as owner:
             if self.files:
                 frames = until_damage(self.files, self.faults)
@@ -83,17 +88,36 @@ class Feed:
                 live = LiveSource(str(self.source), zero_copy=detector.backend not in CPU_BACKENDS, stop=stop)
                 owner.callback(lambda: setattr(self, "gaps", live.gaps))
                 frames = joined(owner, live, duration_s)
-            for frame, boxes in past_bad_frames(detector, frames, self.failed_frames, reads_ahead=bool(self.files)):
-                tracked = selection.of_wanted_classes(tracker(boxes, frame.time_s, frame)) if tracker else None
-                if tracked is not None and shows_tracks:
-                    found, tracked = tracked, None
-                else:
-                    found = selection.sure_ones(boxes, detector.max_detections)
-                found = locator(frame, found) if locator else found
-                yield (
-                    Step(frame, found, tracked, tracker.time_s, tracker.open_ids)
-                    if tracker
-                    else Step(frame, found, None)
-                )
-                if stop.is_set() or (duration_s and (frame.time_s or 0) >= duration_s):
+            search = self._focused if self.focus else self._searched_whole
+            for step in search(detector, frames, selection, ids):
+                if step.counted is not None and shows_tracks:
+                    step = step._replace(found=step.counted, counted=None)
+                yield step._replace(found=locator(step.frame, step.found)) if locator else step
+                if stop.is_set() or (duration_s and (step.frame.time_s or 0) >= duration_s):
                     break
+
+    def _searched_whole(
+        self, detector: Detector, frames: Iterator[Frame], selection: Selection, ids: Iterator[int]
+    ) -> Iterator[Step]:
+        tracker = Tracker(selection.thresholds.tolist(), detector.class_names, ids=ids) if self.is_followed else None
+        stream = detector.stream if self.files else None
+        for frame, boxes in past_bad_frames(detector, stream, frames, self.failed_frames):
+            found = selection.sure_ones(boxes, detector.max_detections)
+            if tracker:
+                tracked = selection.of_wanted_classes(tracker(boxes, frame.time_s, frame))
+                yield Step(frame, found, tracked, tracker.time_s, tracker.open_ids)
+            else:
+                yield Step(frame, found, None)
+
+    def _focused(
+        self, detector: Detector, frames: Iterator[Frame], selection: Selection, ids: Iterator[int]
+    ) -> Iterator[Step]:
+        assert self.focus
+        focus = Focus(detector, self.focus, selection.thresholds.tolist(), ids=ids)
+        for frame, boxes in past_bad_frames(focus, None, frames, self.failed_frames):
+            self.passes += len(focus.regions)
+            self.longest_unseen_s = focus.longest_unseen_s
+            found = selection.of_wanted_classes(boxes)
+            yield Step(
+                frame, replace(found, tracker_id=None), found[found.tracker_id != 0], focus.time_s, focus.open_ids
+            )

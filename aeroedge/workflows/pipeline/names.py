@@ -73,10 +73,8 @@ def check_names(destinations: Sequence[Destination], plan: Plan, picture_names: 
             files += [file for names in picture_names.values() for file in names.planned(path)]
         outputs += [(file, overwriting.REVIEW if file.name == PAGE else overwriting.PICTURE) for file in files]
     sources = [file for feed in plan.feeds if feed.files for file in feed.files.files]
-    overwriting.check_places([path for path, _ in outputs], folders)
-    overwriting.check_outputs(
-        outputs, [*sources, *(feed.options.engine for feed in plan.feeds), plan.pose], plan.replace
-    )
+    named = [file for feed in plan.feeds for file in (feed.options.engine, feed.lens_file)]
+    overwriting.check_outputs(outputs, [*sources, *named, plan.pose], plan.replace, folders)
 
 
 def with_free_names(destinations: Sequence[Destination]) -> list[Destination]:

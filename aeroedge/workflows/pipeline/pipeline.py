@@ -13,6 +13,7 @@ from aeroedge.core.prepared import Backend
 from aeroedge.core.progress import Progress, silent
 from aeroedge.flight.camera import Camera, read_camera
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS
+from aeroedge.tracking.focus.focus import Passes, check_passes
 from aeroedge.video.addresses import is_camera
 from aeroedge.video.outputs.background import Writer
 from aeroedge.video.sources.opening import open_files
@@ -65,7 +66,8 @@ class Pipeline:
         iou: float = DEFAULT_IOU,
         max_detections: int = DEFAULT_MAX_DETECTIONS,
         backend: Backend | None = None,
-        tile: bool = False,
+        tile: bool | None = None,
+        focus: Passes | None = None,
         track: bool | None = None,
         camera: str | Path | Camera | None = None,
         video: Targets = None,
@@ -76,9 +78,14 @@ class Pipeline:
             name = default_name(source, taken)
         elif name in taken or not re.fullmatch(r"\w[\w .-]*", name):
             raise InputError(f"A source's name must be its own, and of letters, digits and dashes. {name!r} is not.")
-        options = DetectorOptions(engine, iou, max_detections, backend, tile)
+        if focus is not None:
+            check_passes(focus)
+            if tile is False:
+                raise InputError("--focus searches tiles, and --no-tile forbids them. Leave one of the two out.")
+        options = DetectorOptions(engine, iou, max_detections, backend, True if focus else tile)
+        lens_file = camera if isinstance(camera, str | Path) else None
         lens = read_camera(camera) if isinstance(camera, str | Path) else camera
-        feed = Feed(name, source, files, options, classes, confidence, bool(track), lens)
+        feed = Feed(name, source, files, options, classes, confidence, bool(track), lens, lens_file, focus)
         feed.track = feed.is_video if track is None else track
         self._plan.destinations += [changed(one, source_name=name) for one in parse_destinations(video=video)]
         self._plan.feeds.append(feed)

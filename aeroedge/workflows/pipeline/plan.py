@@ -77,6 +77,15 @@ class Plan:
             raise InputError(
                 f"--duration counts seconds of video, and {feed.files.files[0]} has no times. Leave it out."
             )
+        if feed.focus and not feed.is_followed:
+            raise InputError(
+                f"--focus carries objects from frame to frame, and {feed.source} is not video. Use --tile; "
+                "or add --track, if its images are one video's frames."
+            )
+        if feed.focus == "auto" and feed.files:
+            raise InputError(
+                f"--focus auto keeps up with a live camera, and {feed.source} is a file. Give a number, such as 4."
+            )
         if self.has("geojson") and feed.is_video and not self.pose:
             raise InputError("--geojson needs --pose and --camera, since only DJI photos carry their own pose.")
         if feed.lens and feed.files and feed.is_video and not self.pose:

@@ -3,16 +3,16 @@
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import EngineError, InputError
 from aeroedge.core.frame import Frame
 from aeroedge.core.notices import warn
-from aeroedge.runtime.detector import Detector
 from aeroedge.video.sources.live import LiveSource
 
+Stream = Callable[[Iterator[Frame]], Iterator[tuple[Frame, Detections]]]
 _MOST_FAILURES_IN_A_ROW = 30
 _log = logging.getLogger("aeroedge")
 
@@ -38,9 +38,12 @@ def until_damage(frames: Iterable[Frame], faults: list[str]) -> Iterator[Frame]:
 
 
 def past_bad_frames(
-    detector: Detector, frames: Iterator[Frame], failed: list[int], reads_ahead: bool
+    detect: Callable[[Frame], Detections], stream: Stream | None, frames: Iterator[Frame], failed: list[int]
 ) -> Iterator[tuple[Frame, Detections]]:
-    """An overflow, as FP16 can have on a glare, costs that frame and no more. `failed` gets its index."""
+    """An overflow, as FP16 can have on a glare, costs that frame and no more. `failed` gets its index.
+
+    `stream` does what `detect` does, and reads ahead.
+    """
     waiting: deque[Frame] = deque()  # taken from the source, and not yet answered
     failures_in_a_row = 0
 
@@ -51,7 +54,7 @@ def past_bad_frames(
 
     while True:
         with suppress(EngineError):
-            for result in detector.stream(taken()) if reads_ahead else ((one, detector(one)) for one in taken()):
+            for result in stream(taken()) if stream else ((one, detect(one)) for one in taken()):
                 waiting.popleft()
                 failures_in_a_row = 0
                 yield result
@@ -59,7 +62,7 @@ def past_bad_frames(
         while waiting:  # one at a time, to find which of them it was
             frame = waiting.popleft()
             try:
-                found = detector(frame)
+                found = detect(frame)
             except EngineError as error:
                 failures_in_a_row += 1
                 if failures_in_a_row == _MOST_FAILURES_IN_A_ROW:

@@ -4,12 +4,13 @@ import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
+from aeroedge.core.boxes import ious
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import AeroEdgeError, InputError
 from aeroedge.core.manifest import EngineFolder
@@ -28,6 +29,8 @@ from aeroedge.workflows.pipeline.plan import Plan
 from aeroedge.workflows.pipeline.ready_engine import ready_engine
 from aeroedge.workflows.pipeline.selection import Selection
 from aeroedge.workflows.pipeline.summary import Summary
+
+_SAME_OBJECT_IOU = 0.5
 
 
 @dataclass
@@ -85,11 +88,11 @@ class Run:
     def _must_end(self) -> bool:
         return self._stop.is_set() or self._outputs.cannot_go_on
 
-    def _follow(self, lane: _Lane) -> None:
+    def _follow(self, lane: _Lane, has_others_beside: bool = False) -> None:
         shows_tracks = lane.feed.track or self._plan.gives_objects
         parts = lane.detector, lane.selection, lane.locator, self._ids
         with closing(lane.feed.steps(*parts, shows_tracks, self._stop, self._duration_s)) as steps:
-            for step in steps:
+            for step in self._until_it_fails(lane, steps) if has_others_beside else steps:
                 with self._turn:
                     self._hand_on(lane, step)
                 if self._must_end():
@@ -98,13 +101,18 @@ class Run:
             self._say_gone(lane.ledger.take_gone())
         self._outputs.end_source(lane.feed.name)
 
+    def _until_it_fails(self, lane: _Lane, steps: Iterator[Step]) -> Iterator[Step]:
+        """The other cameras' frames come only once, so they go on. An error in a callback is not caught here."""
+        try:
+            yield from steps
+        except AeroEdgeError as error:
+            warn(f"{lane.feed.name} has stopped. {error}")
+            lane.feed.faults.append(str(error))
+
     def _follow_side_by_side(self, lanes: Sequence[_Lane]) -> None:
         def follow(lane: _Lane) -> None:
             try:
-                self._follow(lane)
-            except AeroEdgeError as error:  # the other cameras' frames come only once, so they go on
-                warn(f"{lane.feed.name} has stopped. {error}")
-                lane.feed.faults.append(str(error))
+                self._follow(lane, has_others_beside=True)
             except BaseException:
                 self._stop.set()
                 raise
@@ -124,7 +132,7 @@ class Run:
         for callback in self._plan.on_frame:
             if isinstance(found := callback(result), Detections):
                 result = replace(result, found=found)
-        objects = ledger.see(step.frame, stamp, result.found if step.counted is None else step.counted, step.time_s)
+        objects = ledger.see(step.frame, stamp, _to_count(step, result.found), step.time_s)
         for one, on_object in itertools.product([one for one in objects if one.frames == 1], self._plan.on_object):
             on_object(one)
         self._outputs.write(replace(result, objects=objects, counts=dict(ledger.counts)))
@@ -145,6 +153,8 @@ class Run:
             summary.by_class += summary.by_source[feed.name]
             summary.tracks += lane.ledger.counts.total() if feed.is_followed else 0
             summary.gaps += feed.gaps
+            summary.passes += feed.passes
+            summary.longest_unseen_s = max(summary.longest_unseen_s, feed.longest_unseen_s)
             summary.failed_frames += len(feed.failed_frames)
             faults += feed.faults
             if lane.locator:
@@ -163,6 +173,15 @@ class Run:
         if faults:
             raise InputError("\n".join(faults))
         return summary
+
+
+def _to_count(step: Step, found: Detections) -> Detections:
+    """Where tracks are counted but not shown, a callback that drops a box drops its track too."""
+    if step.counted is None:
+        return found
+    if found is step.found:
+        return step.counted
+    return step.counted[ious(step.counted.xyxy, found.xyxy).max(axis=1, initial=0) > _SAME_OBJECT_IOU]
 
 
 def _locator_of_photos(feed: Feed) -> Locator | None:

@@ -26,6 +26,8 @@ class Summary:
     unlocated_frames: Counter[str] = field(default_factory=Counter)  # by cause
     written: list[str] = field(default_factory=list)
     left_out: dict[str, int] = field(default_factory=dict)  # frames that an output was too slow for
+    passes: int = 0  # of the network, for sources with `focus`
+    longest_unseen_s: float = 0.0  # likewise: that any spot in view waited for a look
     unsent: int = 0  # objects that the link's rate had no room for
 
     def count(self, frame: Frame, found: Detections) -> None:
