@@ -102,9 +102,9 @@ $(ARM_STACK)/.installed: pyproject.toml tests/arm/emulator.py | .venv/.installed
 	$(BIN)/python -m tests.arm.emulator $(ARM_STACK)
 	touch $@
 
-# Ultralytics is AGPL and no dependency of ours, so it lives apart.
+# Ultralytics is AGPL and no dependency of ours, so it lives apart. Its OpenVINO export needs torch.jit.trace, which torch 2.16 lacks.
 .venv-peer/.installed: Makefile
 	$(PYTHON) -m venv .venv-peer
-	.venv-peer/bin/python -m pip install -q ultralytics==8.4.190 onnx onnxruntime openvino nncf \
+	.venv-peer/bin/python -m pip install -q ultralytics==8.4.190 torch==2.13.0 onnx onnxruntime openvino nncf \
 	    sahi==0.12.8 trackers==2.6.1 msgspec av
 	touch $@

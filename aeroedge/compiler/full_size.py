@@ -32,7 +32,7 @@ def overlap_for(labelled: Dataset | None) -> int:
 
 def at_full_size(source: Source, frame_hw: SizeHW, overlap_px: int) -> Source:
     """The model at the size of the largest tile that memory and its attention allow, which may be the whole frame."""
-    if max(frame_hw) > MAX_SIDE:
+    if min(frame_hw) < 1 or max(frame_hw) > MAX_SIDE:
         raise InputError(f"The frame is {frame_hw[1]}x{frame_hw[0]}. Each side must be from 1 to {MAX_SIDE} pixels.")
     own_pixels, refusals = prod(source.imported.size_hw), []
     too_many_pixels = max(MOST_PIXELS, own_pixels) + 1

@@ -14,6 +14,7 @@ from aeroedge.core.manifest import FILE_NAMES, MANIFEST, PREPARED
 from aeroedge.core.redaction import is_address, shown
 
 DRAWN_MARK = b"\nDrawn by aeroedge\n"  # after a picture's last byte, where viewers ignore it and editors drop it
+LIVE_MARK = b"\nLive"  # just before DRAWN_MARK, on a live camera's frame
 VIDEO_MARK = "Drawn by aeroedge"  # a video's comment
 
 
@@ -40,7 +41,8 @@ _NOT_LIVE = rb"(?!.*,\"?\d{4}-\d\d-\d\dT[\d:]{8}Z)"
 OBJECTS = Kind("a table of objects", rb"(?s)\A\xef\xbb\xbfid,class_name,confidence,source,frame," + _NOT_LIVE)
 REVIEW = Kind("a review page", rb'(?s)<meta name="generator" content="aeroedge review \d+">' + _NOT_LIVE)
 VIDEO = Kind("an annotated video", VIDEO_MARK.encode(), tail_bytes=4096)
-PICTURE = Kind("a picture", DRAWN_MARK + rb"\Z", 0, len(DRAWN_MARK))
+PICTURE = Kind("a picture", rb"(?<!%s)%s\Z" % (LIVE_MARK, DRAWN_MARK), 0, len(LIVE_MARK + DRAWN_MARK))
+_DRAWN = Kind("a picture, live or not", DRAWN_MARK + rb"\Z", 0, len(DRAWN_MARK))
 EXPORT = Kind("an exported model", rb"(?s)\n\x08aeroedge\x12", 0, 1 << 20)
 TABLE = Kind("a calibration table", rb'\A\{\s*"format_version": \d+,\s*"method"|\naeroedge-\w{64}', tail_bytes=256)
 EVALUATION = Kind("an evaluation", rb'\A\{\s*"map50": \S+,\s*"map50_95": \S+,\s*"precision"')
@@ -56,7 +58,7 @@ Output = tuple[Path, Kind]
 
 
 def is_drawn(picture: Path) -> bool:
-    return PICTURE.matches(picture)
+    return _DRAWN.matches(picture)
 
 
 def check_outputs(

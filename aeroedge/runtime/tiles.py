@@ -30,11 +30,14 @@ class Tiling(NamedTuple):
     @lru_cache(maxsize=16)  # noqa: B019 (it keeps a few numbers alive)
     def regions(self, frame_hw: tuple[int, int]) -> np.ndarray:
         """(n, 4) corners. The whole frame, if it is among them, comes first."""
+        tiles = self.tiles(frame_hw)
+        has_whole_frame = len(tiles) > 1 and self.overlap_px is None
+        return np.vstack([(0, 0, *frame_hw[::-1]), tiles]) if has_whole_frame else tiles
+
+    def tiles(self, frame_hw: tuple[int, int]) -> np.ndarray:
+        """(n, 4) corners, row by row."""
         rows, columns = map(self._spans, frame_hw, self.tile_hw)
-        tiles = [(left, top, right, bottom) for top, bottom in rows for left, right in columns]
-        if len(tiles) > 1 and self.overlap_px is None:
-            tiles.insert(0, (0, 0, *frame_hw[::-1]))
-        return np.array(tiles)
+        return np.array([(left, top, right, bottom) for top, bottom in rows for left, right in columns])
 
     def _spans(self, length: int, tile: int) -> list[tuple[int, int]]:
         """Spread evenly. They start on even pixels, where YUV's chroma samples do."""
@@ -82,11 +85,14 @@ def merge(boxes: RegionBoxes, regions: np.ndarray, frame_hw: tuple[int, int], li
     np.minimum.at(xyxy[:, :2], first[joined], xyxy[joined, :2])
     np.maximum.at(xyxy[:, 2:], first[joined], xyxy[joined, 2:])
     alive[joined] = False
-    is_side_cut[first[joined]] = False
+    is_outermost = np.abs(xyxy[first] - region) < EDGE_PX  # a cut that no other piece reaches past
+    row, side = (is_side_cut & is_outermost).nonzero()
+    is_still_cut = np.zeros_like(is_side_cut)
+    is_still_cut[first[row], side] = True
 
     kept = np.flatnonzero(alive)
     found = Detections(xyxy, found.confidence, found.class_id, truncated or len(kept) > limit)
-    return Merged(found[kept[:limit]], is_side_cut[kept[:limit]])
+    return Merged(found[kept[:limit]], is_still_cut[kept[:limit]])
 
 
 def _same_objects(

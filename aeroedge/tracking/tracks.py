@@ -116,9 +116,9 @@ class Tracks:
         is_slow = np.abs(self.velocity) < _STANDING_SIZES_PER_S * size_px(self.sides)
         self.velocity[is_slow & (self.seen_s < time_s - _STANDING_AFTER_S)] = 0
 
-    def confirm(self, ids: Iterator[int]) -> None:
+    def confirm(self, ids: Iterator[int], among: np.ndarray | bool = True) -> None:
         """Those with enough evidence get their ids."""
-        is_ripe = (self.tracker_id == 0) & (self.evidence >= _EVIDENCE_TO_CONFIRM)
+        is_ripe = among & (self.tracker_id == 0) & (self.evidence >= _EVIDENCE_TO_CONFIRM)
         self.tracker_id[is_ripe] = list(itertools.islice(ids, int(is_ripe.sum())))
 
     def as_detections(self, rows: np.ndarray, size_wh: np.ndarray, truncated: bool, time_s: float) -> Detections:

@@ -12,7 +12,9 @@ from aeroedge import Detector, InputError, benchmark_engines, evaluate
 from aeroedge.benchmark import harness
 from aeroedge.benchmark.report import read_report
 from aeroedge.benchmark.verdicts import verdicts
+from aeroedge.video.outputs.ffmpeg_encoder import write_video
 from tests.support.boards import NANO, lay_out
+from tests.support.pictures import scene
 
 QUICK = {"calls": 4, "seconds": 0.05}
 
@@ -76,3 +78,17 @@ def test_bad_numbers(cpu_engine, given):
     with pytest.raises(InputError, match="must be above 0"):
         benchmark_engines(cpu_engine, "out", **given)
     assert not Path("out").exists()
+
+
+def test_tiles_and_focus_are_timed_with_their_passes(cpu_engine, val, monkeypatch):
+    monkeypatch.setattr(harness, "measure_startup", lambda *_: None)
+    (tiled,) = benchmark_engines(cpu_engine, "tiled", data=val, tile=True, **QUICK).runs[0].results
+    assert tiled.passes == 10 and tiled.map50_95 == evaluate(cpu_engine, val, tile=True).map50_95
+    write_video(Path("clip.mp4"), [scene()] * 3)
+    run = benchmark_engines(cpu_engine, "focused", source="clip.mp4", focus=3, **QUICK).runs[0]
+    (focused,) = read_report(Path("focused/report.json")).runs[0].results
+    assert "--focus 3" in run.command and focused.passes == 3 and 0.3 < focused.focus.share_of_all_tiles <= 1
+    assert "One pass's network" in Path("focused/report.md").read_text().replace("\\", "")
+    for wrong, message in [({"focus": "auto"}, "give a number"), ({"focus": 3, "data": val}, "holds stills")]:
+        with pytest.raises(InputError, match=message):
+            benchmark_engines(cpu_engine, **wrong)

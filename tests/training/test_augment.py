@@ -7,6 +7,7 @@ import pytest
 from aeroedge.data.dataset import Sample
 from aeroedge.training.augment import IGNORED, augment
 from aeroedge.training.batches import Batches, phases_of
+from aeroedge.training.rarity import Rarity
 from aeroedge.training.settings import settings_for
 from tests.support.datasets import PLAIN, sample
 
@@ -71,3 +72,21 @@ def test_each_epoch_shows_every_image_once_in_a_new_order(monkeypatch):
         batches.at(start)
     assert sorted(order[:7]) == sorted(order[7:]) == [Path(str(number)) for number in range(7)]
     assert order[:7] != order[7:]
+
+
+def test_a_rare_class_is_shown_more_often_and_with_no_balance_each_image_once():
+    samples = [sample([[0, 0, 9, 9]], [0])] * 96 + [sample([[0, 0, 9, 9]] * 2, [0, 2])] * 4 + [sample([])] * 12
+    rng = np.random.default_rng(0)
+    assert sorted(Rarity.of(samples, balance=0).epoch_order(rng)) == list(range(112))
+    rarity = Rarity.of(samples, balance=0.5)
+    assert rarity.class_weights[[0, 2]].tolist() == [1, 5]
+    times_shown = np.bincount(rarity.epoch_order(rng), minlength=112)
+    assert times_shown.sum() == 112 and set(times_shown[96:100]) <= {4, 5} and times_shown[:96].max() == 1
+
+
+def test_windows_are_placed_over_the_objects_that_weigh_most():
+    red_boxes("a.png", (600, 1000))
+    samples = [sample([[10, 10, 30, 30], [900, 500, 920, 520]], [0, 1], size_hw=(600, 1000), path="a.png")] * 40
+    chosen = settings(size_hw=(608, 1024))
+    _, labels = augment(samples, (96, 96), chosen, (0, 0, 0), np.random.default_rng(0), np.array([1, 9]))
+    assert (np.vstack(labels)[:, 4] == 1).sum() > 3 * (np.vstack(labels)[:, 4] == 0).sum()

@@ -189,11 +189,17 @@ def test_a_camera_stops_when_nobody_reads_and_its_recording_is_never_replaced(cp
         )
     os.close(writer)
     assert time.monotonic() - started < 50
-    detect(cpu_engine, camera, jsonl="flight.jsonl", video=["flight.mp4", "copy.mkv"], duration_s=0.3)
+    detect(cpu_engine, camera, jsonl="flight.jsonl", video=["flight.mp4", "copy.mkv"], images="drawn", duration_s=0.3)
     assert len(list(open_source("copy.mkv"))) > 1
     for output in ({"jsonl": "flight.jsonl"}, {"video": "flight.mp4"}):
         with pytest.raises(InputError, match="can make again"):
             detect(cpu_engine, frames_folder, **output)
+    with pytest.raises(InputError, match="can make again"):
+        detect(cpu_engine, shutil.copy("copy.mkv", "frame.mkv"), images="drawn")
+    Path("review/crops").mkdir(parents=True)
+    Path("review/crops/9999.jpg").touch()
+    detect(cpu_engine, camera, review="review", replace=True, duration_s=0.2)
+    assert not Path("review/crops/9999.jpg").exists()
 
 
 def test_drawn_copies_are_not_searched_again(cpu_engine, frames_folder, caplog):

@@ -1,18 +1,22 @@
 import csv
 import json
+import shutil
 import threading
 from collections import Counter
 from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from aeroedge import Detector, InputError, Pipeline, Writer, detect, open_source
+from aeroedge import Detector, EngineError, Frame, InputError, Pipeline, Writer, detect, open_source
 from aeroedge.video.outputs.ffmpeg_encoder import write_video
+from aeroedge.workflows.pipeline import feed
 from tests.support.models import CLASS_NAMES
+from tests.support.native import ROOT
 from tests.support.pictures import scene
-from tests.support.recordings import write_photo
+from tests.support.recordings import write_log, write_photo
 
 LOW = 0.15  # so that the random model's boxes are strong ones
 
@@ -145,3 +149,44 @@ def test_the_vehicles_in_a_real_clip_are_counted_to_within_a_fifth(shared):
     true_count = len(np.unique(labels[np.isin(labels[:, 7], (4, 5, 6, 9)), 1]))
     detect("starter", shared / "video/uav0000305_overlay.mp4", classes=["car", "van", "truck", "bus"], csv="t.csv")
     assert len(rows_of("t.csv")) == pytest.approx(true_count, rel=0.2)
+
+
+def test_a_callback_shapes_the_counts_also_where_tracks_are_not_shown(cpu_engine, clip):
+    def objects_with(callback):
+        pipeline = Pipeline()
+        pipeline.add(cpu_engine, clip, confidence=LOW, track=False)
+        pipeline.on_frame(callback)
+        return pipeline.run().by_class.total()
+
+    assert 0 < objects_with(lambda result: result.found[result.found.xyxy[:, 0] > 160]) < objects_with(lambda _: None)
+
+
+def test_of_two_cameras_one_that_fails_ends_its_objects_and_a_callback_that_fails_ends_both(cpu_engine, monkeypatch):
+    def frames_of(_, live, __):
+        yield from (Frame((scene(),), index=index, time_s=index / 30) for index in range(8))
+        if "fails" in live.address:
+            raise InputError("Its cable came off.")
+
+    monkeypatch.setattr(feed, "LiveSource", lambda address, **_: SimpleNamespace(address=address, gaps=0))
+    monkeypatch.setattr(feed, "joined", frames_of)
+    pipeline, came, went = Pipeline(), [], []
+    for address in ("gst:fails", "gst:holds"):
+        pipeline.add(cpu_engine, address, confidence=LOW)
+    pipeline.on_object(lambda one: came.append(one.id))
+    pipeline.on_object_gone(lambda one: went.append(one.id))
+    with pytest.raises(InputError, match=r"cable came off.\n16 frame"):
+        pipeline.run()
+    assert came and sorted(came) == sorted(went)
+
+    pipeline.on_frame(lambda _: Detector("no such engine"))
+    with pytest.raises(EngineError):
+        pipeline.run()
+
+
+def test_replace_does_not_free_the_camera_file(cpu_engine, clip):
+    shutil.copy(ROOT / "examples/camera.toml", "lens.jsonl")
+    write_log()
+    with pytest.raises(InputError, match="would overwrite an input"):
+        detect(
+            cpu_engine, clip, camera="lens.jsonl", pose="flight.tlog", video_start=0, jsonl="lens.jsonl", replace=True
+        )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from aeroedge.core.boxes import areas, intersections
 from aeroedge.core.detections import Detections
 from aeroedge.runtime.tiles import EDGE_PX, Merged
 from aeroedge.tracking.pairing import Pairs, pair
@@ -17,6 +18,7 @@ _STRENGTH_TO_SHOW, _STRENGTH_TO_KEEP = 0.7, 0.2
 _MISSES_TO_BE_LOST = 2
 _STANDING_SIZES_PER_S = 0.3  # a lower speed is the detector's jitter
 _SPEED_GAIN, _LONG_GAP_S = 0.6, 0.2  # after a long gap, a track's error is mostly that of its speed
+_PIECE_SHARE = 0.8  # of a cut box, within a larger one
 _IN_PLACE = 0.5  # of an object's size
 _DOUBT_BY_SPEED, _FAST_SIZES_PER_S = 0.3, 2.0
 
@@ -77,23 +79,36 @@ class Carrier:
 
     def observe(self, merged: Merged, tiles: np.ndarray, with_whole_frame: bool, forget_after_s: float) -> None:
         """Take in what these tiles showed. A track elsewhere is neither seen nor missed."""
-        sightings = Sightings(merged.found, self._thresholds, self._is_person, self.time_s, self._size_wh)
-        tracks, seen = self.tracks, sightings.seen
-        _mark_seams(seen, merged.is_cut[sightings.rows])
+        # A box that is cut on opposite sides says nothing of where its object is.
+        is_usable = ~(merged.is_cut[:, :2] & merged.is_cut[:, 2:]).any(axis=1)
+        sightings = Sightings(merged.found[is_usable], self._thresholds, self._is_person, self.time_s, self._size_wh)
+        tracks, seen, is_side_cut = self.tracks, sightings.seen, merged.is_cut[is_usable][sightings.rows]
+        _mark_seams(seen, is_side_cut)
+        is_from_whole_frame = with_whole_frame & ~self._are_within(seen, tiles) & ~is_side_cut.any(axis=1)
+
         is_in_view = tracks.are_in_view(self._size_wh)
-        is_looked_at = is_in_view & (self._are_within(tracks, tiles) | (with_whole_frame & tracks.shows_in_whole_frame))
+        is_looked_at = self._are_within(tracks, tiles) | (with_whole_frame & tracks.shows_in_whole_frame)
         is_lost = (tracks.misses >= _MISSES_TO_BE_LOST) | ~is_in_view
         pairs = pair(tracks, seen, self._is_person, self.time_s, self._size_wh, is_lost)
-        self._correct(pairs, seen, is_looked_at)
-        is_from_whole_frame = (
-            with_whole_frame & ~self._are_within(seen, tiles) & ~merged.is_cut[sightings.rows].any(axis=1)
-        )
+        self._correct(pairs, seen, is_looked_at & is_in_view)
         tracks.shows_in_whole_frame[pairs.track] = is_from_whole_frame[pairs.sighting]
 
         is_kept = (tracks.strength > _STRENGTH_TO_KEEP) & (self.time_s - tracks.seen_s < forget_after_s)
         is_new = sightings.unclaimed(pairs.sighting)
-        self.tracks = tracks[is_kept] + CarriedTracks.starting(seen[is_new], is_from_whole_frame[is_new])
-        self.tracks.confirm(self._ids)
+        tracks = tracks[is_kept] + CarriedTracks.starting(seen[is_new], is_from_whole_frame[is_new])
+        self.tracks = tracks[~self._are_pieces(tracks)]
+        # One that has never been seen whole may be a piece of a large object, which only the whole frame shows.
+        self.tracks.confirm(self._ids, among=with_whole_frame | ~self.tracks.is_partial)
+
+    def _are_pieces(self, tracks: CarriedTracks) -> np.ndarray:
+        """Tracks that have never been seen whole, and lie within a larger one."""
+        xyxy, partial = tracks.xyxy(np.arange(len(tracks))), tracks.is_partial.nonzero()[0]
+        area, is_person = areas(xyxy), self._is_person[tracks.class_id]
+        holds_it = intersections(xyxy[partial], xyxy) > _PIECE_SHARE * area[partial, None]  # (partial, tracks)
+        holds_it &= (area > area[partial, None]) & (is_person == is_person[partial, None]) & tracks.has_passed
+        is_piece = np.zeros(len(tracks), bool)
+        is_piece[partial] = holds_it.any(axis=1)
+        return is_piece
 
     def _are_within(self, tracks: Tracks, tiles: np.ndarray) -> np.ndarray:
         """Whether any tile holds all that the picture shows of each track, clear of its seams."""

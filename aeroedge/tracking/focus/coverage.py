@@ -46,7 +46,10 @@ class Coverage:
                 start += len(past.corners)
 
     def record(self, looks_xyxy: np.ndarray) -> None:
-        x1, y1, x2, y2 = np.vstack([self._outline, looks_xyxy]).T
+        # A look at the frame's edge is drawn a cell past it. Otherwise, once the picture has turned, rounding would
+        # leave cells that are in view and that no look ever covers.
+        margins = (looks_xyxy == self._outline) * self.cell_px * np.array([-1, -1, 1, 1])
+        x1, y1, x2, y2 = np.vstack([self._outline, looks_xyxy + margins]).T
         corners = np.column_stack([x1 + 1j * y1, x2 + 1j * y1, x2 + 1j * y2, x1 + 1j * y2])
         self._past.append(_Past(self._frame_number, corners))
 

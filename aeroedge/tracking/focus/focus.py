@@ -97,7 +97,8 @@ class Focus:
         merged = merge(boxes, self.regions, frame.size_hw, limit)
         is_tile = chosen < len(planner.tiles)
         forget_after_s = max(FORGET_AFTER_S, 2 * sweep_frames * step_s)
-        carrier.observe(merged, self.regions[is_tile], not is_tile.all(), forget_after_s)
+        with_whole_frame = bool(chosen[-1] == len(planner.regions) - 1)
+        carrier.observe(merged, self.regions[is_tile], with_whole_frame, forget_after_s)
         found = carrier.shown(merged.found.truncated, knows_camera_motion=ground_motion is not None)
         self._budget.note(step_s, frame.dropped, search_s / passes, time.perf_counter() - started_s - search_s)
         return found if len(found) <= limit else replace(found[:limit], truncated=True)
@@ -118,8 +119,8 @@ class Focus:
         return step_s or UNTIMED_STEP_S
 
     def _start(self, frame_hw: tuple[int, int]) -> None:
-        tile_hw, is_person = self._detector.tiling.tile_hw, people_among(self._detector.class_names)
-        self._frame_hw, self._planner = frame_hw, Planner(frame_hw, tile_hw)
+        is_person = people_among(self._detector.class_names)
+        self._frame_hw, self._planner = frame_hw, Planner(frame_hw, self._detector.tiling)
         self._carrier = Carrier(self._thresholds, is_person, frame_hw, self._ids)
         self._thumbnail: Thumbnail | None = None
         self._last_motion, self._guessed_frames = NO_MOTION, 0

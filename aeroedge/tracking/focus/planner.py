@@ -7,23 +7,22 @@ import numpy as np
 from aeroedge.runtime.tiles import Tiling
 from aeroedge.tracking.focus.coverage import Coverage
 
-_OVERLAP = 0.1  # of a tile's short side. Half of what stills need, since the next look may show an object whole.
-_ROUNDS_TO_A_SWEEP = 2  # so half of the passes are free to go where they are worth the most
-_DUE_AFTER = 0.65  # of a sweep. The rest is spare, for stale ground that slides from one tile into two.
+_ROUNDS_TO_A_SWEEP = 1.8  # so nearly half of the passes are free to go where they are worth the most
+_DUE_AFTER = 0.75  # of a sweep. The rest is spare, for stale ground that slides from one tile into two.
 _LEAST_OBJECTS = 4  # a tile is expected to hold this many more than have been seen, so that empty ground has a worth
 _AS_GOOD_AS_NEW_FRAMES = 20  # ground that has waited this long is worth as much as new ground that has
 
 
 class Planner:
-    """The candidates are a fixed grid of tiles, and the whole frame, which is the last of `regions`.
+    """The candidates are the tiles of a search of every tile, and the whole frame, which is the last of `regions`.
 
     Tiles that could go anywhere would leave slivers of unseen ground between them, each costing a pass.
     A look's worth is in frames of error that it ends: so many objects, each missed or misplaced for so long.
     """
 
-    def __init__(self, frame_hw: tuple[int, int], tile_hw: tuple[int, int]) -> None:
+    def __init__(self, frame_hw: tuple[int, int], tiling: Tiling) -> None:
         self.coverage = Coverage(frame_hw)
-        self.tiles = self.regions = Tiling(tile_hw, round(_OVERLAP * min(tile_hw))).regions(frame_hw)
+        self.tiles = self.regions = tiling.tiles(frame_hw)
         if len(self.tiles) > 1:
             self.regions = np.vstack([self.tiles, (0, 0, *frame_hw[::-1])])
         middles = (self.tiles[:, :2] + self.tiles[:, 2:]) / 2

@@ -12,7 +12,7 @@ import numpy as np
 from aeroedge.core.errors import require
 from aeroedge.core.files import whole_file
 from aeroedge.core.frame import Frame
-from aeroedge.core.overwriting import DRAWN_MARK
+from aeroedge.core.overwriting import DRAWN_MARK, LIVE_MARK
 from aeroedge.core.results import Result
 from aeroedge.video.outputs.background import Writer
 from aeroedge.video.outputs.draw import annotate
@@ -29,8 +29,9 @@ def write_image(path: Path, image: np.ndarray) -> None:
     _write(path, _encoded(path, image))
 
 
-def write_drawn(path: Path, image: np.ndarray, original: Path | None = None) -> None:
-    _write(path, ((original and _with_tags_of(original, image)) or _encoded(path, image)) + DRAWN_MARK)
+def write_drawn(path: Path, image: np.ndarray, original: Path | None = None, is_live: bool = False) -> None:
+    picture = (original and _with_tags_of(original, image)) or _encoded(path, image)
+    _write(path, picture + (LIVE_MARK if is_live else b"") + DRAWN_MARK)
 
 
 def _write(path: Path, contents: bytes) -> None:
@@ -86,4 +87,5 @@ class AnnotatedPictures(Writer):
         assert result.frame
         original = Path(str(result.frame.source)) if is_photo(result.frame) else None
         picture = annotate(result.frame, result.found, result.class_names)
-        write_drawn(self._folder / self._names[result.source_name](result.frame), picture, original)
+        path = self._folder / self._names[result.source_name](result.frame)
+        write_drawn(path, picture, original, is_live=result.stamp.unix_time_s is not None)

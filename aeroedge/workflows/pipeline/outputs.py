@@ -145,15 +145,22 @@ class Outputs:
             place.unlink()
         elif self._plan.is_of_files and place.is_dir():
             shutil.rmtree(place)
+        elif self._replaces and one.option == "review":
+            _remove_crops(place)
         return place
+
+
+def _remove_crops(review: Path) -> None:
+    for earlier in crops_in(review):
+        earlier.unlink()
 
 
 def _give_its_name(one: Destination, target: Path) -> None:
     if one.option not in FOLDERS:
         one.partial.replace(target.resolve())
         return
-    for earlier in crops_in(target) if one.option == "review" else ():
-        earlier.unlink()
+    if one.option == "review":
+        _remove_crops(target)
     for file in files_under(one.partial):
         make_parent(place := target / file.relative_to(one.partial))
         file.replace(place)
