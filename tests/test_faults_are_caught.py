@@ -28,8 +28,8 @@ FAULTS = {
     ),
     "a frame pointer frozen by capture": (
         "runtime/cuda/graph.py",
-        "self.post(jobs)\n",
-        'self.post([vars(self).setdefault("first", job[:48]) + job[48:] for job in jobs])\n',
+        "self.mailboxes.post(jobs)\n",
+        'self.mailboxes.post(vars(self).setdefault("first", jobs[:48]) + jobs[48:])\n',
         PIPELINE + "each_new_gpu_frame_is_read_where_it_is_after_its_producer_has_finished",
     ),
     "the host's address given to a kernel": (

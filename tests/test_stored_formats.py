@@ -30,7 +30,8 @@ ENGINE = STORED / "engine-v1"
 @pytest.mark.parametrize("folder", [ENGINE, STORED / "engine-v2", STORED / "engine-v3", STORED / "engine-v4"])
 def test_a_manifest_is_read_whole(folder):
     stored = json.loads((folder / "manifest.json").read_text())
-    assert stored.items() <= json.loads(msgspec.json.encode(inspect_engine(folder))).items()
+    assert holds(json.loads(msgspec.json.encode(inspect_engine(folder))), stored)
+    assert not inspect_engine(folder).tiles_by_default
 
 
 def test_a_version_2_folder_runs_sparse_and_is_gated_again_on_its_check_frames():
@@ -63,7 +64,9 @@ def test_a_version_1_folder_runs_and_rebuilds_from_its_tables(calibration):
 
 def test_a_version_1_benchmark_report_is_read_whole():
     benchmark_engines(STORED / "benchmark-v1.json", "out")
-    assert json.loads(Path("out/report.json").read_text()) == json.loads((STORED / "benchmark-v1.json").read_text())
+    assert holds(
+        json.loads(Path("out/report.json").read_text()), json.loads((STORED / "benchmark-v1.json").read_text())
+    )
 
 
 def test_a_version_1_evaluation_report_is_read_whole():

@@ -21,6 +21,7 @@ from aeroedge.compiler.writer import sealed
 from aeroedge.core.errors import InputError
 from aeroedge.core.files import recover_folder, whole_folder
 from aeroedge.core.manifest import LOG, EngineFolder
+from aeroedge.core.notices import warn
 from aeroedge.core.prepared import Backend, HeadChoice, Precision
 from aeroedge.core.progress import Progress, silent
 from aeroedge.data.folder import read_dataset
@@ -97,6 +98,9 @@ def build_engine(
             source, request = full_size_source(source, request, options.frame_hw, footage)
         else:
             source, request = shaped_source(source, request, options, footage, bool(rebuilt))
+        if rebuilt and rebuilt.manifest.gate and request.tile != rebuilt.manifest.tiles_by_default and not val:
+            use = "in tiles" if request.tile else "on whole frames"
+            warn(f"Its accuracy was not measured {use}, as it will now be used. Give --calibration and --val again.")
         earlier = open_earlier(output)
         replaces = holds_other_weights(output, earlier, source)
         if replaces and not replace:

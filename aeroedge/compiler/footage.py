@@ -74,9 +74,8 @@ class Footage:
             described = f"{len(self.val.samples)} labelled images{', in tiles' if tiling else ''}"
             return GateFrames(described, labelled=self.val, classes=self._classes, tiling=tiling)
         if data and (held_out := data.held_out()):
-            return GateFrames(
-                f"{len(held_out)} {'tiles' if tiling else 'frames'} held out of calibration", unlabelled=held_out
-            )
+            described = f"{len(held_out)} {'tiles' if tiling else 'frames'} held out of calibration"
+            return GateFrames(described, unlabelled=held_out)
         if self._rebuilt and CHECK_FRAMES in self._rebuilt.manifest.sha256:
             return GateFrames.from_folder(self._rebuilt)
         return None

@@ -27,7 +27,9 @@ class FitWatch:
         sizes = f"A {width}x{height} frame is shrunk to {content_hw[1]}x{content_hw[0]}"
         if shrinking > _MOST_SHRINKING:
             self._say(
-                "size", f"{sizes} for this engine, so small objects will be missed. Detect with --tile (tile=True)."
+                "size",
+                f"{sizes} for this engine, so small objects will be missed. Detect with --tile (tile=True), "
+                "or with --focus 4 on video; or build with --size full.",
             )
         elif shrinking > 1 and max(content_hw) < _LEAST_SHARE_OF_LONG_SIDE * max(self._input_hw):
             self._say(

@@ -64,4 +64,4 @@ def test_a_soak_names_its_fault(fault, said):
 
 def test_a_new_process_starts_beside_a_checkout_called_aeroedge(cpu_engine):
     Path("aeroedge").mkdir()
-    assert measure_startup(cpu_engine, lambda: SimpleNamespace(gpu_memory_mb=None)) is not None
+    assert measure_startup(cpu_engine, lambda: SimpleNamespace(gpu_memory_mb=None), tile=False) is not None

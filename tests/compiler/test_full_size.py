@@ -52,6 +52,7 @@ def test_a_full_size_folder_tiles_by_itself_until_it_is_given_another_size(onnx_
     with Detector(build_engine(folder.path).path) as detector:
         assert detector.tile and len(detector.tiling.regions((180, 320))) == 3 and len(detector(scene()))
     assert not Detector(folder.path, tile=False).tile
+    assert "not measured on whole frames" in build_engine(folder.path, "whole", tile=False).manifest.warnings[0]
 
     one_pass = build_engine(folder.path, options=ModelOptions(frame_hw=(100, 200))).manifest
     assert one_pass.contract.input.size_hw == (128, 224) and not one_pass.request.tile

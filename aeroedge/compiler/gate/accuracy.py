@@ -85,11 +85,10 @@ class AccuracyGate:
             tiling = Tiling(contract.input.size_hw)
         pipeline = CpuPipeline(network, contract, FOR_SCORING)
         for frame in map(as_frame, self._frames):
-            found.append(
-                detect_in_tiles(pipeline, tiling, MOST_SCORED_IN_TILES, frame)
-                if tiling
-                else pipeline.submit(frame)()[0]
-            )
+            if tiling:
+                found.append(detect_in_tiles(pipeline, tiling, MOST_SCORED_IN_TILES, frame))
+            else:
+                found += pipeline.submit(frame)()
             self._progress(step, len(found), len(self._frames))
         return found
 

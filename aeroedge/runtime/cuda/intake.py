@@ -59,9 +59,8 @@ class Intake:
             if step == 1:
                 target[:] = plane
             else:
-                target.reshape(-1, step, *plane.shape[1:])[:, taken] = plane.reshape(-1, step, *plane.shape[1:])[
-                    :, taken
-                ]
+                in_groups = (-1, step, *plane.shape[1:])
+                target.reshape(in_groups)[:, taken] = plane.reshape(in_groups)[:, taken]
         return self._from_pinned(staged, rows_by_plane)
 
     def regions_from_host(self, frame: Frame, regions: np.ndarray) -> list[View]:
@@ -110,9 +109,8 @@ class Intake:
         landed = self._landing_for(views)  # a kernel cannot read another context's memory
         for view, target, context in zip(views, landed, contexts, strict=True):
             lowest, size_bytes = view.span()
-            call(
-                cu.cuMemcpyPeerAsync, target.span()[0], self._device.context, lowest, context, size_bytes, self._stream
-            )
+            ends = target.span()[0], self._device.context, lowest, context
+            call(cu.cuMemcpyPeerAsync, *ends, size_bytes, self._stream)
         return landed
 
     def _context_of(self, view: View) -> int:

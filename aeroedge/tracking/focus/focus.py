@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from numbers import Integral
@@ -88,7 +89,7 @@ class Focus:
 
         chosen = planner.choose(passes, self._worth_for_tracks(step_s), int(carrier.tracks.has_passed.sum()))
         self.regions = planner.regions[chosen]
-        self.longest_unseen_s = max(self.longest_unseen_s, planner.oldest_frames * step_s)
+        self._note_wait(planner.oldest_frames)
         search_started_s = time.perf_counter()
         boxes = self._detector.search(frame, self.regions)
         search_s = time.perf_counter() - search_started_s
@@ -122,6 +123,7 @@ class Focus:
         is_person = people_among(self._detector.class_names)
         self._frame_hw, self._planner = frame_hw, Planner(frame_hw, self._detector.tiling)
         self._carrier = Carrier(self._thresholds, is_person, frame_hw, self._ids)
+        self._times_s: deque[float] = deque(maxlen=2 * self._planner.sweep_frames(passes=1))
         self._thumbnail: Thumbnail | None = None
         self._last_motion, self._guessed_frames = NO_MOTION, 0
 
@@ -132,6 +134,12 @@ class Focus:
         else:
             self._guessed_frames += 1
         return self._last_motion if self._guessed_frames <= _MOST_GUESSED_FRAMES else None
+
+    def _note_wait(self, frames: int) -> None:
+        """Frames may come unevenly, so their own times count."""
+        self._times_s.append(self.time_s)
+        since_s = self._times_s[max(len(self._times_s) - 1 - frames, 0)]
+        self.longest_unseen_s = max(self.longest_unseen_s, self.time_s - since_s)
 
     def _worth_for_tracks(self, step_s: float) -> np.ndarray:
         planner, carrier = self._planner, self._carrier

@@ -118,6 +118,5 @@ class Feed:
             self.passes += len(focus.regions)
             self.longest_unseen_s = focus.longest_unseen_s
             found = selection.of_wanted_classes(boxes)
-            yield Step(
-                frame, replace(found, tracker_id=None), found[found.tracker_id != 0], focus.time_s, focus.open_ids
-            )
+            confirmed = found[found.tracker_id != 0]
+            yield Step(frame, replace(found, tracker_id=None), confirmed, focus.time_s, focus.open_ids)
