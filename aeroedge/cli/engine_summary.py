@@ -42,6 +42,7 @@ def _print_engine(manifest: Manifest) -> None:
         cells = f"sparse ({', '.join(map(str, head.sparse))} at {cells})"
     share = manifest.kept_by_reshaping
     kept = "" if share is None else f", which gives the float model {share:.1%} of its mAP50-95"
+    window_hw = manifest.contract.attention_window_hw
     was_hw, gate = manifest.reshaped_from_hw, manifest.gate
     rows = {
         "Model": manifest.name,
@@ -51,6 +52,7 @@ def _print_engine(manifest: Manifest) -> None:
         "Input": f"{spec.size_hw[1]}x{spec.size_hw[0]} {spec.channel_order.upper()}, scale {spec.scale:.6g}, "
         f"mean {spec.mean}, std {spec.std}, padding {spec.pad_color}",
         "Tiles": _tiles(manifest),
+        "Attention": window_hw and f"kept to windows of about {_size(window_hw)}",
         "Batch": manifest.contract.batch > 1 and manifest.contract.batch,
         "Reshaped": was_hw and f"from {was_hw[1]}x{was_hw[0]}{kept}",
         "Head": f"{head.cell_count} cells, {cells}, {'needs NMS' if head.needs_nms else 'NMS-free'}",

@@ -42,7 +42,7 @@ def full_size_source(
             "--size full needs the camera's size. Add --frame 3840x2160, or its frames with --calibration."
         )
     overlap_px = overlap_for(footage.val)
-    source = at_full_size(source, frame_hw, overlap_px)
+    source = at_full_size(source.for_full_size(), frame_hw, overlap_px)
     tile = len(Tiling(source.size_hw, overlap_px).regions(frame_hw)) > 1
     return source, msgspec.structs.replace(request, frame_hw=frame_hw, tile=tile, overlap_px=overlap_px)
 

@@ -100,6 +100,7 @@ class Contract(msgspec.Struct, frozen=True, omit_defaults=True):
     head: Head
     batch: Annotated[int, msgspec.Meta(ge=1, le=MAX_BATCH)] = 1
     float16: tuple[str, ...] = ()  # the names of the tensors that are not float32
+    attention_window_hw: tuple[int, int] | None = None  # in input pixels, if attention is kept to windows
 
     def __post_init__(self) -> None:
         """The kernels size their buffers by this, and a manifest may have been edited."""

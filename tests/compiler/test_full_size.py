@@ -1,21 +1,25 @@
 """--size full and --tile: the size that is chosen, and engines that are judged as they will be used."""
 
+import itertools
 from math import prod
 
 import numpy as np
+import onnx_graphsurgeon as gs
 import pytest
 
 from aeroedge import Detector, InputError, ModelError, ModelOptions, build_engine, evaluate, export, read_dataset
-from aeroedge.compiler import full_size
+from aeroedge.compiler import full_size, graphs
 from aeroedge.compiler.importing.source import load_source
 from aeroedge.compiler.int8.frames import CalibrationData
-from aeroedge.core.contract import InputSpec
+from aeroedge.compiler.rewrites.attention_windows import with_attention_windows
+from aeroedge.core.contract import InputSpec, dense_contract
 from aeroedge.core.progress import silent
 from aeroedge.data.dataset import Dataset
+from aeroedge.runtime.backends.onnxruntime import open_session
 from aeroedge.runtime.tiles import Tiling
 from aeroedge.video.sources.opening import open_files
 from tests.support import datasets, models
-from tests.support.pictures import scene
+from tests.support.pictures import assert_close, scene
 
 FULL = ModelOptions(full_size=True)
 
@@ -35,6 +39,49 @@ def test_attention_that_would_outgrow_the_rest_makes_the_tiles_smaller(shared, m
     assert full_size.at_full_size(source, (1080, 1920), 64).size_hw == (1088, 1920)
     monkeypatch.setattr(full_size, "_MOST_ATTENTION_SHARE", 0.08)
     assert full_size.at_full_size(source, (1080, 1920), 64).size_hw == (1088, 992)
+
+
+def with_attention(size_hw, position_embedding=False):
+    """Each cell's output is what it attends to, so a window's result is that of the window by itself."""
+    net, (height, width) = models._Net(0), size_hw
+    images = gs.Variable("images", np.float32, (1, 3, height, width))
+    query, key, value = net.Split(net.Reshape(net.conv(images, 3, 12), [1, 2, 6, -1]), [2, 2, 2], axis=2, outputs=3)
+    scores = net.Mul(net.MatMul(net.Transpose(query, perm=[0, 1, 3, 2]), key), 0.7)
+    scores = net.Add(scores, np.eye(height * width, dtype=np.float32)) if position_embedding else scores
+    attended = net.MatMul(value, net.Transpose(net.Softmax(scores, axis=-1), perm=[0, 1, 3, 2]))
+    output = net.Add(*(net.Reshape(x, [1, 4, height, width]) for x in (attended, value)))
+    output.dtype = np.float32
+    net.graph.inputs, net.graph.outputs = [images], [output]
+    return graphs.to_model(net.graph), dense_contract(InputSpec(size_hw), ("car",), (1,), False)
+
+
+def test_each_window_attends_to_itself_alone():
+    def run(model, images):
+        return open_session(model.SerializeToString(), "CPUExecutionProvider").run(None, {"images": images})[0]
+
+    images = np.random.default_rng(0).normal(size=(1, 3, 10, 14)).astype(np.float32)
+    model, contract = with_attention_windows(*with_attention((10, 14)), window_hw=(5, 5))
+    assert contract.attention_window_hw == (5, 5)
+    found, alone = run(model, images), with_attention((5, 5))[0]
+    for top, (left, first_own) in itertools.product((0, 5), [(0, 0), (4, 1), (9, 0)]):  # the first two overlap
+        window = np.s_[..., top : top + 5, left : left + 5]
+        np.testing.assert_allclose(
+            found[window][..., first_own:], run(alone, images[window])[..., first_own:], atol=1e-5
+        )
+    other = with_attention((10, 14), position_embedding=True)
+    assert with_attention_windows(*other, window_hw=(5, 5)) == other
+
+
+@pytest.mark.slow
+def test_a_real_models_windows_survive_a_rebuild_a_batch_and_torch(shared):
+    image = read_dataset(shared / "visdrone", "val").samples[0].read()[200:392, :1056]
+    options = ModelOptions(full_size=True, frame_hw=image.shape[:2])
+    folder = build_engine(shared / "models/yolo26n-coco.onnx", options=options, backend="onnxruntime").path
+    expected = Detector(folder, confidence=0.05)(image)
+    manifest = build_engine(folder, batch=2, precision="fp16").manifest
+    assert [one.contract.attention_window_hw for one in manifest.preparations] == [(640, 640)]
+    assert manifest.contract.attention_window_hw == (640, 640)
+    assert_close(Detector(folder, confidence=0.05, backend="torch")(image), expected)
 
 
 def test_the_overlap_follows_the_labelled_objects():

@@ -16,6 +16,7 @@ from aeroedge.compiler.heads.cut import cut_head
 from aeroedge.compiler.importing.checkpoints import refuse_ultralytics_checkpoint
 from aeroedge.compiler.importing.options import DEFAULT_SIZE_HW, ModelOptions, read_metadata
 from aeroedge.compiler.importing.simplify import fixed_size_hw, read_onnx, simplify
+from aeroedge.compiler.rewrites.attention_windows import with_attention_windows
 from aeroedge.compiler.rewrites.classes import keep_classes
 from aeroedge.compiler.rewrites.reshape import reshape_input
 from aeroedge.core.contract import Contract
@@ -49,6 +50,7 @@ class Source:
     sha256: str  # of the graph as it was given: the same on every machine, whatever its onnxsim
     exported_hw: tuple[int, int]
     rewritten_from: "Source | None" = None
+    keeps_attention_local: bool = False  # at a larger size, to windows of the size that it was imported at
 
     @property
     def imported(self) -> "Source":
@@ -81,7 +83,12 @@ class Source:
         means_all = [name.lower() for name in classes] == [ALL_CLASSES] and classes[0] not in all_classes
         if classes != all_classes and not means_all:
             model, contract = keep_classes(model, contract, classes)
-        return replace(imported, model=model, contract=contract, rewritten_from=imported)
+        if self.keeps_attention_local:
+            model, contract = with_attention_windows(model, contract, imported.size_hw)
+        return replace(self, model=model, contract=contract, rewritten_from=imported)
+
+    def for_full_size(self) -> "Source":
+        return replace(self, keeps_attention_local=True).rewritten(self.size_hw, self.contract.head.class_names)
 
     def shaped_like(self, frame_hw: tuple[int, int] | None) -> "Source":
         """With an input shaped like this frame, if there is one and the graph allows it."""
@@ -160,6 +167,8 @@ def _from_folder(folder: EngineFolder, options: ModelOptions) -> Source:
     contract = manifest.source_contract or built
     exported_hw = manifest.reshaped_from_hw or built.input.size_hw
     source = Source(read_onnx(folder.file(SOURCE)), contract, manifest.model_sha256, exported_hw)
+    if manifest.request and manifest.request.overlap_px is not None and not (options.size_hw or options.long_side):
+        source = source.for_full_size()
     if options.long_side and not options.frame_hw and manifest.request:
         options = msgspec.structs.replace(options, frame_hw=manifest.request.frame_hw)
     return source.rewritten(options.size_for(built.input.size_hw), built.head.class_names)

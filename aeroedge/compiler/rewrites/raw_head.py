@@ -37,7 +37,7 @@ def with_raw_head(model: onnx.ModelProto, contract: Contract) -> tuple[onnx.Mode
         logits = _joined(graph, class_layers, "logits")
 
     bins = box_layers[0].outputs[0].shape[1] // 4
-    contract = Contract(contract.input, msgspec.structs.replace(contract.head, bins=bins))
+    contract = msgspec.structs.replace(contract, head=msgspec.structs.replace(contract.head, bins=bins))
     graphs.set_outputs(graph, logits, distances, contract)
     return graphs.to_model(graph), contract
 

@@ -103,7 +103,7 @@ def to_sparse(model: onnx.ModelProto, contract: Contract, kept: tuple[int, ...])
         start += size
 
     head = msgspec.structs.replace(contract.head, cell_count=sum(kept) + 1, sparse=kept, lists_cells=True)
-    contract = Contract(contract.input, head)
+    contract = msgspec.structs.replace(contract, head=head)
     node = _Nodes(graph, PREFIX)
     overflow = node("ReduceMax", node("Concat", *left_out, axis=0))
     logits.append(node("Expand", overflow, _ints(1, len(head.class_names), 1)))
