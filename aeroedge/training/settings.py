@@ -37,7 +37,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     small_target_aware: bool
     ema: bool = True
 
-    balance: Share = 0.5  # how much more often rare classes are shown; see rarity.py
+    balance: Share = 0.0  # how much more often rare classes are shown; see rarity.py
     mosaic: Share = 1.0
     mixup: Share
     color_jitter: Share = 0.4

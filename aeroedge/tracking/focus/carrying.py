@@ -137,9 +137,8 @@ class Carrier:
     def shown(self, truncated: bool, knows_camera_motion: bool) -> Detections:
         """Without the camera's motion, only an object that was last found where it was expected can be carried."""
         tracks = self.tracks
-        passed_last_look = (tracks.misses == 0) & (
-            tracks.confidence > self._thresholds.take(tracks.class_id, mode="clip")
-        )
+        thresholds = self._thresholds.take(tracks.class_id, mode="clip")
+        passed_last_look = (tracks.misses == 0) & (tracks.confidence > thresholds)
         is_shown = passed_last_look | (tracks.has_passed & (tracks.strength > _STRENGTH_TO_SHOW))
         is_shown &= tracks.are_in_view(self._size_wh)
         if not knows_camera_motion:
