@@ -1,7 +1,7 @@
 """Reading other libraries' GPU arrays, through DLPack or `__cuda_array_interface__`."""
 
 import ctypes
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -25,6 +25,11 @@ class View:
     dtype: np.dtype | str
     owner: Any
     stream: int | None = None  # where the pixels may still be being written
+
+    def __getitem__(self, rows_columns: tuple[slice, slice]) -> "View":
+        rows, columns = (range(size)[part] for size, part in zip(self.shape, rows_columns, strict=False))
+        address = self.address + rows.start * self.strides[0] + columns.start * self.strides[1]
+        return replace(self, address=address, shape=(len(rows), len(columns), *self.shape[2:]))
 
     def span(self) -> tuple[int, int]:
         """The lowest address, and the number of bytes from there to the highest."""
