@@ -151,7 +151,7 @@ def _tiles(manifest: Manifest) -> str | None:
         return None
     if not request.frame_hw:
         return "by default"
-    passes = len(Tiling(manifest.contract.input.size_hw, request.overlap_px).regions(request.frame_hw))
+    passes = len(Tiling.of(manifest).regions(request.frame_hw))
     overlap = f", overlapping by {request.overlap_px} pixels or more" if request.overlap_px else ""
     return f"by default: {passes} pass(es) for {_size(request.frame_hw)}{overlap}"
 

@@ -15,7 +15,7 @@ from aeroedge.core.fixed_options import FixedOptions
 from aeroedge.core.frame import ColorMatrix, Frame, PixelFormat, as_frame
 from aeroedge.core.manifest import EngineFolder
 from aeroedge.core.notices import warn
-from aeroedge.core.prepared import Backend, Request
+from aeroedge.core.prepared import Backend
 from aeroedge.core.stretch import Stretcher
 from aeroedge.runtime.backends.base import Pipeline, RegionBoxes
 from aeroedge.runtime.backends.select import open_pipeline
@@ -66,9 +66,8 @@ class Detector(FixedOptions):
         folder = EngineFolder.open(engine)
         self.manifest = folder.manifest
         self.class_names = folder.manifest.contract.head.class_names
-        request = folder.manifest.request or Request()
-        tile = request.tile if tile is None else tile
-        self.tiling = Tiling(folder.manifest.contract.input.size_hw, request.overlap_px)
+        tile = folder.manifest.tiles_by_default if tile is None else tile
+        self.tiling = Tiling.of(folder.manifest)
         self._fix(**vars(options), backend=backend or folder.manifest.backend, tile=tile)
         if iou != DEFAULT_IOU and not folder.manifest.contract.head.needs_nms:
             warn(f"{folder.path} needs no NMS, so an iou of {iou} changes nothing.")

@@ -9,6 +9,7 @@ import numpy as np
 from aeroedge.core.boxes import areas, paired_intersections, paired_ious, pairs_along_x, survivors
 from aeroedge.core.detections import Detections
 from aeroedge.core.frame import Frame
+from aeroedge.core.manifest import Manifest
 from aeroedge.runtime.backends.base import Pipeline, RegionBoxes
 
 USUAL_OVERLAP = 0.2  # of a tile's side
@@ -26,6 +27,10 @@ class Tiling(NamedTuple):
 
     tile_hw: tuple[int, int]
     overlap_px: int | None = None
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Tiling":
+        return cls(manifest.contract.input.size_hw, manifest.request.overlap_px if manifest.request else None)
 
     @lru_cache(maxsize=16)  # noqa: B019 (it keeps a few numbers alive)
     def regions(self, frame_hw: tuple[int, int]) -> np.ndarray:

@@ -90,7 +90,7 @@ class Tracks:
         seen: "Tracks",
         sighting: np.ndarray,
         time_s: float,
-        least_speed_gain: float | np.ndarray = 0.05,
+        least_speed_gain: float | np.ndarray = 0.0,
     ) -> None:
         """An alpha-beta filter. Its gains start at those of a straight-line fit, and fall to a floor."""
         if (is_entering := self.is_partial[rows]).any():
@@ -100,7 +100,8 @@ class Tracks:
         pairs = count * (count + 1)
         trust = np.maximum((4 * count - 2) / pairs, np.minimum(0.5 + 3 * elapsed_s, 1))  # more, after a long absence
         self.centre[rows] += trust * miss
-        self.velocity[rows] += np.maximum(6 / (pairs + 6), least_speed_gain) * miss / np.maximum(elapsed_s, 0.01)
+        speed_gain = np.maximum(np.maximum(6 / (pairs + 6), 0.05), least_speed_gain)
+        self.velocity[rows] += speed_gain * miss / np.maximum(elapsed_s, 0.01)
         self.sides[rows] += trust**2 * (sides - self.sides[rows])
         self.votes[rows] = votes = self.votes[rows] + seen.votes[sighting]
         self.class_id[rows], self.confidence[rows] = votes.argmax(axis=1), seen.confidence[sighting]

@@ -124,11 +124,9 @@ def _is_report(path: Path) -> bool:
 def _check_focus(focus: int | None, tile: bool | None, data: str | Path | None) -> None:
     if focus is None:
         return
-    check_passes(focus)
+    check_passes(focus, tile)
     if isinstance(focus, str):
         raise InputError("--focus auto follows a live camera. To benchmark, give a number, as in --focus 4.")
-    if tile is False:
-        raise InputError("--focus searches tiles, and --no-tile forbids them. Leave one of the two out.")
     if data:
         raise InputError("--focus is for video, and --data holds stills. Give --source a video, or use --tile.")
 

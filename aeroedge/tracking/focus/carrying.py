@@ -120,7 +120,7 @@ class Carrier:
     def _correct(self, pairs: Pairs, seen: Tracks, is_looked_at: np.ndarray) -> None:
         tracks, time_s = self.tracks, self.time_s
         gap = np.minimum((time_s - tracks.seen_s[pairs.track]) / _LONG_GAP_S, 1)
-        tracks.correct(pairs.track, seen, pairs.sighting, time_s, np.maximum(_SPEED_GAIN * gap**2, 0.05))
+        tracks.correct(pairs.track, seen, pairs.sighting, time_s, _SPEED_GAIN * gap**2)
         tracks.surprise[pairs.track] = np.minimum(pairs.error, 1)
         is_looked_at[pairs.track] = True
 

@@ -36,10 +36,12 @@ MOST_PASSES = 1024
 _MOST_GUESSED_FRAMES = 5  # in which the ground shows too little, and the camera is taken to go on as it did
 
 
-def check_passes(passes: Passes) -> None:
+def check_passes(passes: Passes, tile: bool | None = None) -> None:
     is_count = isinstance(passes, Integral) and not isinstance(passes, bool) and 1 <= int(passes) <= MOST_PASSES
     if not (is_count or passes == "auto"):
         raise InputError(f"focus is {passes!r}. Give the passes for each frame, from 1 to {MOST_PASSES}, or auto.")
+    if tile is False:
+        raise InputError("--focus searches tiles, and --no-tile forbids them. Leave one of the two out.")
 
 
 class Focus:

@@ -79,9 +79,7 @@ class Pipeline:
         elif name in taken or not re.fullmatch(r"\w[\w .-]*", name):
             raise InputError(f"A source's name must be its own, and of letters, digits and dashes. {name!r} is not.")
         if focus is not None:
-            check_passes(focus)
-            if tile is False:
-                raise InputError("--focus searches tiles, and --no-tile forbids them. Leave one of the two out.")
+            check_passes(focus, tile)
         options = DetectorOptions(engine, iou, max_detections, backend, True if focus else tile)
         lens_file = camera if isinstance(camera, str | Path) else None
         lens = read_camera(camera) if isinstance(camera, str | Path) else camera
