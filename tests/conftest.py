@@ -21,6 +21,9 @@ SHARED = ROOT.parent / "shared" / "data"
 SLOW_CASES = (  # of tests whose other cases are quick; a whole test is marked `slow`
     "real_models_build[yolo11n",
     "real_models_build[yolo26n-int8]",
+    "real_models_build[yolov5n",
+    "real_models_build[yolox",
+    "real_models_build[deim",
     "gets_int8_wrong_is_found_out[discrete",
     "gives_the_dense_heads_boxes[discrete",
 )

@@ -10,7 +10,6 @@ from cuda.bindings import driver as cu
 
 from aeroedge.benchmark.stages import BARE
 from aeroedge.core.frame import Frame
-from aeroedge.core.letterbox import fit
 from aeroedge.core.manifest import EngineFolder
 from aeroedge.runtime.backends.select import device_loader, open_device
 from aeroedge.runtime.cuda.driver import call, current, new_stream, new_waiter
@@ -69,7 +68,7 @@ class GpuStages:
         frame, marks = self._frames[number % len(self._frames)], iter(self._events)
         call(cu.cuEventRecord, next(marks), self._stream)
         call(cu.cuStreamSynchronize, self._stream)
-        views = self._intake.from_host(frame.planes, fit(frame.size_hw, self._spec.size_hw).content_hw[0])
+        views = self._intake.from_host(frame.planes, self._spec.letterbox(frame.size_hw).content_hw[0])
         self._graph.mailboxes.post(pack_job(self._spec, frame, views))
         for replay in self._replays.values():
             call(cu.cuEventRecord, next(marks), self._stream)

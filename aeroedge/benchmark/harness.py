@@ -36,7 +36,7 @@ _IDLE = 0.5  # of `seconds`
 def blank_result(folder: EngineFolder) -> Result:
     manifest = folder.manifest
     contract, loaded = manifest.contract, next(name for name in (PLAN, BLOB, MODEL) if name in manifest.sha256)
-    traits = [manifest.backend, manifest.precision.upper(), *["sparse"] * bool(contract.head.sparse)]
+    traits = [manifest.backend, manifest.precision.upper(), *["sparse"] * contract.head.is_sparse]
     return Result(
         name=as_utf8(folder.path.resolve().name),
         ran_with=", ".join(traits + [f"batch {contract.batch}"] * (contract.batch > 1)),

@@ -14,7 +14,7 @@ import aeroedge
 from aeroedge.cli.options import Replace, RunBackend, Tile, choice, passes_of
 from aeroedge.cli.output import err, out, progress_bars
 from aeroedge.core.errors import InputError
-from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS
+from aeroedge.runtime.detector import DEFAULT_MAX_DETECTIONS
 from aeroedge.video.addresses import is_camera
 from aeroedge.video.outputs.lines import STANDARD_OUTPUT
 
@@ -49,9 +49,14 @@ def detect(
     replace: Replace = False,
     classes: Annotated[str | None, typer.Option(metavar="A,B", help="Report only these classes.")] = None,
     confidence: Annotated[
-        str, typer.Option(metavar="X|NAME=X,...", help="The score to pass, as in 0.3 or 0.4,person=0.15.")
-    ] = str(DEFAULT_CONFIDENCE),
-    iou: Annotated[float, typer.Option(help="NMS drops boxes that overlap by more than this.")] = DEFAULT_IOU,
+        str | None,
+        typer.Option(
+            metavar="X|NAME=X,...", help="The score to pass, as in 0.3 or 0.4,person=0.15 (the model's own, or 0.25)."
+        ),
+    ] = None,
+    iou: Annotated[
+        float | None, typer.Option(help="NMS drops boxes that overlap by more than this (the model's own, or 0.7).")
+    ] = None,
     max_detections: Annotated[
         int, typer.Option(help="Past this, a frame is marked truncated.")
     ] = DEFAULT_MAX_DETECTIONS,
@@ -90,7 +95,7 @@ def detect(
             geojson=geojson,
             classes=None if classes is None else _parts(classes),
             replace=replace,
-            confidence=_thresholds(confidence),
+            confidence=None if confidence is None else _thresholds(confidence),
             iou=iou,
             max_detections=max_detections,
             backend=choice(backend),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rich.table import Table
 
 from aeroedge.cli.output import out, print_table
+from aeroedge.core.contract import Head, InputSpec
 from aeroedge.core.layer_report import LayerReport
 from aeroedge.core.manifest import PREPARED, Manifest
 from aeroedge.core.prepared import Border, GraphKind, PreparedGraph
@@ -25,6 +26,28 @@ def print_manifest(manifest: Manifest) -> None:
         _print_sizes(manifest)
 
 
+def _head(head: Head) -> str:
+    cells = f"{head.cell_count} {'queries' if head.kind == 'queries' else 'cells'}"
+    strides = f"strides {', '.join(map(str, head.strides))}"
+    if head.is_sparse:
+        cells += f", sparse ({', '.join(map(str, head.sparse))} at {strides})"
+    elif head.has_levels:
+        cells += f", {strides}"
+    parts = [cells, "needs NMS" if head.needs_nms else "NMS-free"]
+    if head.needs_nms and head.class_blind:
+        parts[-1] += " across classes"
+    if head.needs_nms and head.iou is not None:
+        parts[-1] += f" at IoU {head.iou:g}"
+    if head.confidence is not None:
+        parts.append(f"confidence {head.confidence:g}")
+    return f"{head.family}: {', '.join(parts)}" if head.family else ", ".join(parts)
+
+
+def _placement(spec: InputSpec) -> str:
+    where = " at the right and bottom" if spec.placement == "corner" else ""
+    return "stretched" if spec.placement == "stretch" else f"padding {spec.pad_color}{where}"
+
+
 def _print_engine(manifest: Manifest) -> None:
     spec, head, plan, check = manifest.contract.input, manifest.contract.head, manifest.plan, manifest.check
     precision = manifest.precision.upper()
@@ -37,9 +60,6 @@ def _print_engine(manifest: Manifest) -> None:
     if manifest.fp32_for_range:
         precision += f"; {len(manifest.fp32_for_range)} layers stay FP32 for their range"
     names = ", ".join(head.class_names[:8]) + (", ..." if len(head.class_names) > 8 else "")
-    cells = f"strides {', '.join(map(str, head.strides))}" if head.strides else "the model's own decoding"
-    if head.sparse:
-        cells = f"sparse ({', '.join(map(str, head.sparse))} at {cells})"
     share = manifest.kept_by_reshaping
     kept = "" if share is None else f", which gives the float model {share:.1%} of its mAP50-95"
     window_hw = manifest.contract.attention_window_hw
@@ -50,12 +70,12 @@ def _print_engine(manifest: Manifest) -> None:
         "Precision": precision,
         "Built on": ", ".join([manifest.platform, *([manifest.gpu.name] if manifest.gpu else [])]),
         "Input": f"{spec.size_hw[1]}x{spec.size_hw[0]} {spec.channel_order.upper()}, scale {spec.scale:.6g}, "
-        f"mean {spec.mean}, std {spec.std}, padding {spec.pad_color}",
+        f"mean {spec.mean}, std {spec.std}, {_placement(spec)}",
         "Tiles": _tiles(manifest),
         "Attention": window_hw and f"kept to windows of about {_size(window_hw)}",
         "Batch": manifest.contract.batch > 1 and manifest.contract.batch,
         "Reshaped": was_hw and f"from {was_hw[1]}x{was_hw[0]}{kept}",
-        "Head": f"{head.cell_count} cells, {cells}, {'needs NMS' if head.needs_nms else 'NMS-free'}",
+        "Head": _head(head),
         "Classes": f"{len(head.class_names)}: {names}",
         "Calibration": manifest.calibration_frames
         and f"{manifest.calibration_frames} frames, {manifest.calibration_method or 'entropy'}",

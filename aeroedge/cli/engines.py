@@ -42,10 +42,9 @@ def export(model: Model, output: OutputFile, options: Any, weights: Weights = No
     """Write a model as plain YOLO-style ONNX. A PyTorch module is checked against its export."""
     with progress_bars() as progress:
         contract = aeroedge.export(model, output, weights=weights, options=options, replace=replace, progress=progress)
-    head = contract.head
-    out.print(
-        f"Wrote {output}: {list(contract.input.shape)} in, {[1, 4 + len(head.class_names), head.cell_count]} out."
-    )
+    from aeroedge.compiler.export import output_shape  # the command line starts without the compiler
+
+    out.print(f"Wrote {output}: {list(contract.input.shape)} in, {list(output_shape(contract.head))} out.")
     _say_if_untrained(model)
 
 

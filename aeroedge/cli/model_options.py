@@ -35,9 +35,15 @@ def _parse(
     mean: Annotated[str | None, _option("Then this is subtracted (0).", "A,B,C")] = None,
     std: Annotated[str | None, _option("Then they are divided by this (1).", "A,B,C")] = None,
     pad_color: Annotated[str | None, _option("Letterbox padding, from 0 to 255 (114).", "A,B,C")] = None,
+    placement: Annotated[
+        str | None, _option("Where the frame goes in the input (centre).", "centre|corner|stretch")
+    ] = None,
     layout: Annotated[str | None, _option("For a custom head: xywh, xyxy or xywh-objectness.", "NAME")] = None,
     nms: Annotated[
         bool | None, _option("Whether the head needs NMS (read from the graph).", "", "--nms/--no-nms")
+    ] = None,
+    class_blind: Annotated[
+        bool | None, _option("Whether NMS compares boxes of different classes.", "", "--class-blind/--by-class")
     ] = None,
 ) -> "ModelOptions":
     from aeroedge.compiler.importing.options import ModelOptions
@@ -54,6 +60,8 @@ def _parse(
         "pad_color": pad_color and numbers("--pad-color", pad_color, 3, int),
         "layout": layout and layout.lower(),
         "needs_nms": nms,
+        "class_blind": class_blind,
+        "placement": placement and placement.lower().replace("center", "centre"),
     }
     return ModelOptions(**fields)  # the compiler checks each value
 

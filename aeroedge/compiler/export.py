@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 
 from aeroedge.compiler import graphs
-from aeroedge.compiler.graphs import add_node
+from aeroedge.compiler.graphs import NodeMaker, Tensor
 from aeroedge.compiler.importing.options import ModelOptions, metadata_of, write_metadata
 from aeroedge.compiler.importing.source import Source, load_source
-from aeroedge.core.contract import Contract, InputSpec
+from aeroedge.core.contract import Contract, Head, InputSpec
 from aeroedge.core.files import whole_file
 from aeroedge.core.notices import warn
 from aeroedge.core.overwriting import EXPORT, check_outputs
@@ -30,6 +30,7 @@ def export(
     progress: Progress = silent,
 ) -> Contract:
     """Write `model` with one output, (1, 4 + classes, cells): centre x, centre y, width and height, then scores.
+    An oriented model has one row more, its angle in radians.
 
     A PyTorch module is always checked against its export.
     """
@@ -39,29 +40,44 @@ def export(
         draft.write_bytes(_with_yolo_output(source).SerializeToString())
     spec = source.contract.input
     if msgspec.structs.replace(spec, pad_color=_USUAL.pad_color, size_hw=_USUAL.size_hw) != _USUAL:
-        warn(f"{output} does not take RGB scaled by 1/255, as other YOLO tools assume. Give them its preprocessing.")
+        warn(f"{output} takes other input than the letterboxed RGB from 0 to 1 that YOLO tools assume. Tell them so.")
     return source.contract
 
 
 def _with_yolo_output(source: Source) -> onnx.ModelProto:
     graph, head, cells = graphs.to_graph(source.model), source.contract.head, source.contract.cells()[None]
-    logits, distances = graph.outputs
-
-    def node(op: str, name: str, *inputs: object, **attrs: object) -> graphs.Tensor:
-        return add_node(graph, op, list(inputs), _OURS + name, **attrs)
-
-    left_top, right_bottom = (
-        node("Slice", f"from_{start}", distances, *np.array([[start], [start + 2], [1]], np.int64)) for start in (0, 2)
-    )
-    low, high = node("Sub", "low", cells[:, :2], left_top), node("Add", "high", cells[:, :2], right_bottom)
-    centre = node("Mul", "centre", node("Add", "sum", low, high), np.array(0.5, np.float32))
-    boxes = node("Mul", "boxes", node("Concat", "xywh", centre, node("Sub", "size", high, low), axis=1), cells[:, 2:])
-    output = add_node(graph, "Concat", [boxes, node("Sigmoid", "scores", logits)], _OURS + "output", axis=1)
+    (logits, distances), node = graph.outputs, NodeMaker(graph, _OURS)
+    left_top, right_bottom = node.slice(distances, 0, 2, axis=1), node.slice(distances, 2, 4, axis=1)
+    last_rows = [node("Sigmoid", logits)]
+    if head.angle:
+        radians = node.slice(distances, 4, 5, axis=1)
+        if head.angle == "logit":
+            radians = node("Mul", node("Sub", node("Sigmoid", radians), 0.25), np.pi)
+        offset = _turned(node, node("Mul", node("Sub", right_bottom, left_top), 0.5), radians)
+        centre, size = node("Add", offset, cells[:, :2]), node("Add", left_top, right_bottom)
+        last_rows.append(radians)
+    else:
+        low, high = node("Sub", cells[:, :2], left_top), node("Add", cells[:, :2], right_bottom)
+        centre, size = node("Mul", node("Add", low, high), 0.5), node("Sub", high, low)
+    boxes = node("Mul", node("Concat", centre, size, axis=1), cells[:, 2:])
+    output = node("Concat", boxes, *last_rows, axis=1)
     if clash := graph.tensors().get("output0"):
         clash.name += "/inner"
-    output.name, output.shape = "output0", (1, 4 + len(head.class_names), head.cell_count)
+    output.name, output.shape = "output0", output_shape(head)
     graph.outputs = [output]
     model = graphs.to_model(graph)
     onnx.helper.set_model_props(model, metadata_of(source.model))
-    write_metadata(model, source.contract, layout=None if head.strides else "xywh")
+    write_metadata(model, source.contract, layout=None if head.is_oriented else "xywh")
     return model
+
+
+def output_shape(head: Head) -> tuple[int, int, int]:
+    return 1, 4 + len(head.class_names) + head.is_oriented, head.cell_count
+
+
+def _turned(node: NodeMaker, xy: Tensor, radians: Tensor) -> Tensor:
+    x, y = node.slice(xy, 0, 1, axis=1), node.slice(xy, 1, 2, axis=1)
+    cos, sin = node("Cos", radians), node("Sin", radians)
+    turned_x = node("Sub", node("Mul", x, cos), node("Mul", y, sin))
+    turned_y = node("Add", node("Mul", x, sin), node("Mul", y, cos))
+    return node("Concat", turned_x, turned_y, axis=1)

@@ -9,6 +9,7 @@ import msgspec
 import onnx
 
 from aeroedge.compiler import graphs
+from aeroedge.compiler.heads.objectness import has_objectness
 from aeroedge.compiler.importing.options import metadata_of
 from aeroedge.compiler.importing.source import Source
 from aeroedge.compiler.int8.activations import measure_peaks
@@ -19,7 +20,7 @@ from aeroedge.compiler.int8.table import CalibrationTable
 from aeroedge.compiler.rewrites import sparse_head
 from aeroedge.compiler.rewrites.batch import to_batch
 from aeroedge.compiler.rewrites.exactness import check_exact
-from aeroedge.compiler.rewrites.fp16 import layers_out_of_range, to_float16
+from aeroedge.compiler.rewrites.fp16 import layers_out_of_range, to_float16, variance_layers
 from aeroedge.compiler.rewrites.raw_head import with_raw_head
 from aeroedge.compiler.rewrites.splits import without_splits
 from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS, Contract
@@ -60,7 +61,7 @@ class GraphMaker:
         raise ModelError("The model has no convolution that is safe to quantize. Use --precision fp16.")
 
     def make(self, kind: GraphKind, int8_layers: Collection[str]) -> MadeGraph:
-        if kind.precision == "bf16" and (kind.sparse or not self._source.contract.head.strides):
+        if kind.precision == "bf16" and (kind.sparse or not self._source.contract.head.has_levels):
             raise ModelError(
                 "bf16 is too coarse for a head that gives positions. Use --precision fp32, or --head dense."
             )
@@ -112,7 +113,7 @@ class GraphMaker:
         if unchanged not in self._raw_heads:
             self._raw_heads[unchanged] = with_raw_head(*decoded)
         raw = self._raw_heads[unchanged]
-        if kind.sparse and not raw:
+        if kind.sparse and not raw and not has_objectness(graphs.to_graph(decoded[0])):
             raise ModelError("The head makes its distances in a way of its own. Use --head dense.")
         return raw or decoded
 
@@ -121,11 +122,12 @@ class GraphMaker:
 
     def _fp16_choices(self, graph: graphs.Graph, contract: Contract) -> tuple[tuple[str, ...], set[str]]:
         """The input and outputs that are FP16, and the layers that are not. Decoding stays FP32: it may give pixels."""
-        keep_fp32, half_ends = set(self._out_of_range), []
+        keep_fp32, half_ends = {*self._out_of_range, *variance_layers(graph)}, []
         if keep_fp32.isdisjoint(node.name for node in graph.inputs[0].outputs):
             half_ends.append(IMAGES)
-        strides = contract.head.strides
-        cells_fit = bool(strides) and max(contract.input.size_hw) // min(strides) <= _LARGEST_WHOLE_FP16
+        head = contract.head
+        largest_cell = _LARGEST_WHOLE_FP16 if head.centre == 0.5 else _LARGEST_WHOLE_FP16 // 2  # else listed by halves
+        cells_fit = head.has_levels and max(contract.input.size_hw) // min(head.strides) <= largest_cell
         values_fit = keep_fp32.isdisjoint(node.name for node in graphs.last_layers(graph))
         for name, output in zip((LOGITS, DISTANCES), graph.outputs, strict=True):
             decoding = graphs.decoding_of(graph, output)

@@ -62,6 +62,36 @@ def add_node(graph: Graph, op: str, inputs: list[Any], name: str, dtype: Any = n
     return output
 
 
+class NodeMaker:
+    """Adds nodes under one prefix. Each one's type is that of its first input. A float stands for a constant."""
+
+    def __init__(self, graph: Graph, prefix: str) -> None:
+        earlier = sum(name.startswith(prefix) for name in graph.tensors())  # as in a model that we exported
+        self._graph, self._prefix = graph, f"{prefix}{earlier}/" if earlier else prefix
+
+    def __call__(self, op: str, *inputs: Any, **attrs: Any) -> Tensor:
+        arrays = [np.array(x, np.float32) if isinstance(x, float) else x for x in inputs]
+        name = f"{self._prefix}{op}_{len(self._graph.nodes)}"
+        return add_node(self._graph, op, arrays, name, arrays[0].dtype, **attrs)
+
+    def slice(self, x: Tensor, start: int, stop: int, axis: int) -> Tensor:
+        return self("Slice", x, ints(start), ints(stop), ints(axis))
+
+    def top_k(self, x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        values = self("TopK", x, ints(count), axis=1)
+        positions = gs.Variable(f"{values.name}/positions", np.int64)
+        values.inputs[0].outputs.append(positions)
+        return values, positions
+
+    def joined(self, maps: Iterable[Tensor], rows: int) -> Tensor:
+        """(1, rows, cells), from each level's (1, rows * anchors, height, width)."""
+        return self("Concat", *(self("Reshape", one, ints(1, rows, -1)) for one in maps), axis=2)
+
+
+def ints(*values: int) -> np.ndarray:
+    return np.array(values, np.int64)
+
+
 def is_constant(tensor: Tensor) -> bool:
     return isinstance(tensor, gs.Constant)
 
@@ -98,10 +128,15 @@ def reach(
 
 
 def is_learned(node: Node) -> bool:
-    """A layer with trained weights. The weighted sum that follows a DFL softmax is decoding, and does not count."""
+    """A layer with trained weights.
+
+    Two are decoding, and do not count: the weighted sum after a DFL softmax, and the matrix that makes xyxy of xywh.
+    """
     if node.op not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or not is_constant(node.inputs[1]):
         return False
     weights = node.inputs[1].values
+    if weights.shape == (4, 4) and np.isin(weights, (-0.5, 0, 0.5, 1)).all():
+        return False
     return not np.array_equal(weights.ravel()[:64], np.arange(weights.size)[:64]) or weights.size < 2
 
 

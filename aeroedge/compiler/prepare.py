@@ -120,10 +120,12 @@ class Preparer:
                 "INT8 needs calibration at this input size. Pass --calibration with a folder of images, a video, "
                 "or a table from aeroedge calibrate; or use --precision auto."
             )
-        if kind.sparse and not self.can_be_sparse:
+        if kind.sparse and not self.source.contract.head.has_levels:
             raise InputError(
-                "A sparse head is sized from real frames, and needs a model with strides. Pass --calibration or --val."
+                "A sparse head chooses among the cells of a grid, and this model has none. Use --head dense."
             )
+        if kind.sparse and not self.can_be_sparse:
+            raise InputError("A sparse head is sized from real frames. Pass --calibration or --val.")
 
     def _earlier_gate(self, made: MadeGraph, twin: MadeGraph) -> Gate | None:
         """That of the very same graph, unless the frames at hand can say as much."""

@@ -81,7 +81,7 @@ def sizes_to_prepare(
 
 def _size_for(long_side: int, source: Source, request: Request) -> SizeHW:
     options = ModelOptions(long_side=long_side, frame_hw=request.frame_hw).over(ModelOptions())
-    return options.size_for(source.size_hw)
+    return source.size_for(options, source.size_hw)
 
 
 def _usual_sizes(source: Source, request: Request) -> list[SizeHW]:

@@ -14,12 +14,16 @@ import msgspec
 import numpy as np
 
 from aeroedge.core.errors import InputError
+from aeroedge.core.letterbox import Letterbox, Placement, fit
 
 IMAGES, LOGITS, DISTANCES = "images", "logits", "distances"
 MAX_INPUT_SIDE, MAX_BATCH = 8192, 64
 
 ChannelOrder = Literal["rgb", "bgr"]
 Triple = tuple[float, float, float]
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+HeadKind = Literal["grid", "sparse", "boxes", "queries"]
+AngleCoding = Literal["radians", "logit"]
 
 
 def check_input_size(size_hw: tuple[int, int]) -> None:
@@ -46,6 +50,7 @@ class InputSpec(msgspec.Struct, frozen=True):
     mean: Triple = (0.0, 0.0, 0.0)
     std: Triple = (1.0, 1.0, 1.0)
     pad_color: tuple[int, int, int] = (114, 114, 114)
+    placement: Placement = "centre"
 
     def __post_init__(self) -> None:
         check_input_size(self.size_hw)
@@ -61,6 +66,9 @@ class InputSpec(msgspec.Struct, frozen=True):
     def shape(self) -> tuple[int, int, int, int]:
         return (1, 3, *self.size_hw)
 
+    def letterbox(self, frame_hw: tuple[int, int]) -> Letterbox:
+        return fit(frame_hw, self.size_hw, self.placement)
+
     @property
     def from_rgb(self) -> tuple[int, int, int]:
         """For each network channel, its position in (R, G, B)."""
@@ -74,16 +82,17 @@ class InputSpec(msgspec.Struct, frozen=True):
 
 
 class Head(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Cells run level by level, then row by row.
+    """What the cells of a network's outputs are, by `kind`:
 
-    A model that decodes its own boxes has no `strides`: every cell then sits at the origin with stride 1, so that
-    its distances are (-x1, -y1, x2, y2).
+    grid     They run level by level, then anchor by anchor, then row by row.
+    sparse   The best `sparse` cells of each level of a grid. One more cell follows them, with no box: its logits are
+             the best that was left out, and so tell whether a frame overflowed. If it `lists_cells`, three more rows of
+             distances hold each cell's column, row and stride. If not, its cells sit at the origin.
+    boxes    The model decodes them itself. Each sits at the origin with stride 1: its distances are (-x1, -y1, x2, y2).
+    queries  As boxes, but in an order that changes with the picture, and with rounding.
 
     With more than one of `bins`, distances has 4 * bins rows: for each side, the logits of a distribution (DFL).
-
-    A sparse head gives only the best `sparse` cells of each level. One more cell follows them, with no box: its logits
-    are the best that was left out, and so tell whether a frame overflowed. If it `lists_cells`, three more rows of
-    distances hold each cell's column, row and stride. If not, its cells sit at the origin too.
+    With an `angle`, one row follows those: each box is turned about its cell's centre. See `radians_of`.
     """
 
     class_names: tuple[str, ...]
@@ -93,6 +102,41 @@ class Head(msgspec.Struct, frozen=True, omit_defaults=True):
     sparse: tuple[int, ...] = ()
     bins: Annotated[int, msgspec.Meta(ge=1, le=256)] = 1
     lists_cells: bool = False
+    kind: HeadKind = "grid"
+    family: str = ""  # for people to read
+    anchors: Annotated[int, msgspec.Meta(ge=1, le=64)] = 1  # cells at each place of a grid
+    centre: Share = 0.5  # where in its square a cell's centre is
+    angle: AngleCoding | None = None
+    # The file's own settings, or its makers'. They are the runtime's defaults.
+    confidence: Share | None = None
+    iou: Share | None = None
+    class_blind: bool = False  # NMS lets a box suppress those of other classes too
+
+    def __post_init__(self) -> None:
+        """Engine folders before version 5 store no kind."""
+        if self.kind == "grid" and (self.sparse or not self.strides):
+            msgspec.structs.force_setattr(self, "kind", "sparse" if self.sparse else "boxes")
+
+    @property
+    def has_levels(self) -> bool:
+        return self.kind in ("grid", "sparse")
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.kind == "sparse"
+
+    @property
+    def is_oriented(self) -> bool:
+        return self.angle is not None
+
+    @property
+    def box_rows(self) -> int:
+        """Of the distances: all but those that list the cells."""
+        return 4 * self.bins + self.is_oriented
+
+    def grid(self, size_hw: tuple[int, int]) -> np.ndarray:
+        """Every cell of its levels at this input size."""
+        return grid_cells(size_hw, self.strides, self.anchors, self.centre)
 
 
 class Contract(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -109,14 +153,14 @@ class Contract(msgspec.Struct, frozen=True, omit_defaults=True):
             raise InputError(
                 f"The head has {len(head.class_names)} classes, {head.cell_count} cells, strides {head.strides}."
             )
-        on_grids = sum(prod(-(-side // stride) for side in self.input.size_hw) for stride in head.strides)
-        if head.strides and not head.sparse and head.cell_count != on_grids:
+        on_grids = head.anchors * sum(prod(map_size_hw(self.input.size_hw, stride)) for stride in head.strides)
+        if head.kind == "grid" and head.cell_count != on_grids:
             raise InputError(f"The head has {head.cell_count} cells, and its strides give {on_grids}.")
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         cells = self.head.cell_count
-        rows = 4 * self.head.bins + (3 if self.head.lists_cells else 0)
+        rows = self.head.box_rows + (3 if self.head.lists_cells else 0)
         of_one = {IMAGES: self.input.shape[1:], LOGITS: (len(self.head.class_names), cells), DISTANCES: (rows, cells)}
         return {name: (self.batch, *shape) for name, shape in of_one.items()}
 
@@ -129,45 +173,70 @@ class Contract(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def cells(self) -> np.ndarray:
         """(3, cells) float32: see `grid_cells`."""
-        if self.head.strides and not self.head.sparse:
-            return grid_cells(self.input.size_hw, self.head.strides)
+        if self.head.kind == "grid":
+            return self.head.grid(self.input.size_hw)
         return np.repeat(np.array([[0], [0], [1]], np.float32), self.head.cell_count, axis=1)
 
     def plain(self) -> "Contract":
         """That of the float model at this size: dense, decoded, in float32, for one image."""
-        if not self.head.strides:
-            return Contract(self.input, self.head)
-        return dense_contract(self.input, self.head.class_names, self.head.strides, self.head.needs_nms)
+        return self.plain_at(self.input.size_hw) if self.head.has_levels else Contract(self.input, self.head)
+
+    def plain_at(self, size_hw: tuple[int, int]) -> "Contract":
+        """For a head that has levels."""
+        cell_count = self.head.grid(size_hw).shape[1]
+        head = msgspec.structs.replace(
+            self.head, kind="grid", cell_count=cell_count, sparse=(), bins=1, lists_cells=False
+        )
+        return Contract(msgspec.structs.replace(self.input, size_hw=size_hw), head)
 
 
-def dense_contract(
-    spec: InputSpec, class_names: tuple[str, ...], strides: tuple[int, ...], needs_nms: bool
-) -> Contract:
-    return Contract(spec, Head(class_names, grid_cells(spec.size_hw, strides).shape[1], strides, needs_nms))
+def map_size_hw(size_hw: tuple[int, int], stride: int) -> tuple[int, int]:
+    return -(-size_hw[0] // stride), -(-size_hw[1] // stride)
 
 
-def grid_cells(size_hw: tuple[int, int], strides: tuple[int, ...]) -> np.ndarray:
+def grid_cells(size_hw: tuple[int, int], strides: tuple[int, ...], anchors: int = 1, centre: float = 0.5) -> np.ndarray:
     """(3, cells) float32: each cell's centre x and y in strides, and its stride in input pixels."""
     levels = []
     for stride in strides:
-        y, x = np.indices([-(-side // stride) for side in size_hw]).reshape(2, -1) + 0.5
-        levels.append([x, y, np.full_like(x, stride)])
+        y, x = np.indices(map_size_hw(size_hw, stride)).reshape(2, -1) + centre
+        levels += [[x, y, np.full_like(x, stride)]] * anchors
     return np.concatenate(levels, axis=1).astype(np.float32)
 
 
 def boxes_xyxy(distances: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    """(4, n) corners in input pixels, from (4, n) distances and their (3, n) cells."""
-    return np.concatenate([cells[:2] - distances[:2], cells[:2] + distances[2:]]) * cells[2]
+    """(4, n) corners in input pixels, from decoded distances and their (3, n) cells. An angle is passed over."""
+    return np.concatenate([cells[:2] - distances[:2], cells[:2] + distances[2:4]]) * cells[2]
 
 
-def read_boxes(distances: np.ndarray, positions: np.ndarray, head: Head, cells: np.ndarray) -> np.ndarray:
-    """(4, n) corners in input pixels of n cells, from one image's distances. `cells` is the contract's."""
+def turned_corners(distances: np.ndarray, cells: np.ndarray, coding: AngleCoding) -> np.ndarray:
+    """(n, 4, 2) corners in input pixels, from (5, n) decoded distances and their (3, n) cells."""
+    left, top, right, bottom, angle = distances[:, :, None]
+    x, y, stride = cells[:, :, None]
+    radians = radians_of(angle, coding)
+    cos, sin = np.cos(radians), np.sin(radians)
+    along, across = np.hstack([right, right, -left, -left]), np.hstack([bottom, -top, -top, bottom])
+    return np.dstack([(x + (along * cos - across * sin)) * stride, (y + (along * sin + across * cos)) * stride])
+
+
+def radians_of(angle: np.ndarray, coding: AngleCoding) -> np.ndarray:
+    """Clockwise in the picture. A logit spans half a turn, from -45 degrees."""
+    return (scores_of(angle) - np.float32(0.25)) * np.float32(np.pi) if coding == "logit" else angle
+
+
+def read_cells(
+    distances: np.ndarray, positions: np.ndarray, head: Head, cells: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The decoded distances and the (3, n) cells at n positions of one image's output. `cells` is the contract's."""
     rows = distances.take(positions, axis=1).astype(np.float32)
     if head.lists_cells:
-        own_cells = rows[-3:] + np.array([[0.5], [0.5], [0]], np.float32)
-    else:
-        own_cells = cells.take(positions, axis=1)
-    return boxes_xyxy(mean_of_bins(rows[: 4 * head.bins]), own_cells)
+        return decoded(rows, head), rows[-3:] + np.array([[0.5], [0.5], [0]], np.float32)
+    return decoded(rows, head), cells.take(positions, axis=1)
+
+
+def decoded(rows: np.ndarray, head: Head) -> np.ndarray:
+    """(4, n) distances; or (5, n), with the angle."""
+    sides = mean_of_bins(rows[: 4 * head.bins])
+    return np.vstack([sides, rows[4 * head.bins]]) if head.is_oriented else sides
 
 
 def mean_of_bins(rows: np.ndarray) -> np.ndarray:

@@ -19,6 +19,8 @@ class Detections:
     latitude: np.ndarray | None = None  # (n,) float64 degrees, from `locate`; NaN where there is no position
     longitude: np.ndarray | None = None
     carried: np.ndarray | None = None  # (n,) bool: it was not seen in this frame, and is where it should be
+    # (n, 4, 2) float32, from an oriented model: corners, which may lie outside the frame. `xyxy` then encloses them.
+    xyxyxyxy: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.xyxy)
@@ -32,9 +34,11 @@ class Detections:
 
 def concatenated(parts: Sequence[Detections]) -> Detections:
     """The boxes, scores and classes of one part after another's."""
+    corners = [part.xyxyxyxy for part in parts if part.xyxyxyxy is not None]
     return Detections(
         np.concatenate([part.xyxy for part in parts]),
         np.concatenate([part.confidence for part in parts]),
         np.concatenate([part.class_id for part in parts]),
         any(part.truncated for part in parts),
+        xyxyxyxy=np.concatenate(corners) if corners else None,
     )

@@ -1,9 +1,12 @@
-"""Fitting a frame into the network's input without distorting it."""
+"""Fitting a frame into the network's input."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 SIDE_MULTIPLE = 32  # of a network's input: the largest stride that is usual
+
+# Where the picture goes: in the middle of the padding, in its top left corner, or over the whole input.
+Placement = Literal["centre", "corner", "stretch"]
 
 
 class Letterbox(NamedTuple):
@@ -16,13 +19,18 @@ class Letterbox(NamedTuple):
 
     @property
     def to_frame_xy(self) -> tuple[float, float]:
-        """Frame pixels per input pixel. The two differ slightly, because each side is rounded."""
+        """Frame pixels per input pixel. Even without a stretch the two differ slightly: each side is rounded."""
         return self.frame_hw[1] / self.content_hw[1], self.frame_hw[0] / self.content_hw[0]
 
 
 @lru_cache(maxsize=64)
-def fit(frame_hw: tuple[int, int], input_hw: tuple[int, int]) -> Letterbox:
+def fit(frame_hw: tuple[int, int], input_hw: tuple[int, int], placement: Placement = "centre") -> Letterbox:
+    if placement == "stretch":
+        return Letterbox(frame_hw, input_hw, 0, 0)
     ratio = min(input_hw[0] / frame_hw[0], input_hw[1] / frame_hw[1])
+    if placement == "corner":  # the families that pad so also round down
+        height, width = (max(1, int(side * ratio)) for side in frame_hw)
+        return Letterbox(frame_hw, (height, width), 0, 0)
     height, width = (max(1, round(side * ratio)) for side in frame_hw)
     return Letterbox(frame_hw, (height, width), (input_hw[0] - height) // 2, (input_hw[1] - width) // 2)
 

@@ -12,7 +12,7 @@ from aeroedge.core.errors import EngineError
 from aeroedge.core.files import read_versioned, recover_folder, sha256_of
 from aeroedge.core.prepared import Backend, Border, Check, Gate, Precision, Preparation, Request
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MANIFEST, SOURCE, TABLE = "manifest.json", "source.onnx", "calibration.json"
 MODEL, PLAN, BLOB = "model.onnx", "model.engine", "model.blob"
 DENSE_MODEL, DENSE_PLAN, DENSE_BLOB = "dense.onnx", "dense.engine", "dense.blob"
@@ -135,7 +135,7 @@ class EngineFolder:
         manifest = self.manifest
         if manifest.dense_contract:
             return StoredNetwork(manifest.dense_contract, DENSE_MODEL, DENSE_PLAN, DENSE_BLOB)
-        if manifest.contract.head.sparse:
+        if manifest.contract.head.is_sparse:
             return StoredNetwork(manifest.contract.plain(), SOURCE, None, None)
         return None
 

@@ -99,7 +99,7 @@ class GraphKind(NamedTuple):
 
     @classmethod
     def of(cls, graph: PreparedGraph) -> "GraphKind":
-        return cls(graph.precision, graph.int8_style, bool(graph.contract.head.sparse), graph.contract.batch)
+        return cls(graph.precision, graph.int8_style, graph.contract.head.is_sparse, graph.contract.batch)
 
     def title(self, where: str = "") -> str:
         precision = "aggressive INT8" if self.int8_style == "aggressive" else self.precision.upper()

@@ -24,6 +24,13 @@ class Sample:
     ignored_xyxy: np.ndarray = field(default_factory=NO_BOXES.copy)  # (m, 4): regions where nothing counts
     boxes_outside: int = 0  # labels that lay wholly outside the image
     is_turned: bool = False  # by its EXIF
+    xyxyxyxy: np.ndarray | None = None  # (n, 4, 2) float32, if the labels are oriented. `xyxy` then encloses them.
+
+    def keeping(self, rows: np.ndarray) -> "Sample":
+        corners = None if self.xyxyxyxy is None else self.xyxyxyxy[rows]
+        return replace(
+            self, xyxy=self.xyxy[rows], class_id=self.class_id[rows], is_crowd=self.is_crowd[rows], xyxyxyxy=corners
+        )
 
     def read(self) -> np.ndarray:
         """(height, width, 3) uint8 BGR."""
@@ -55,10 +62,7 @@ class Dataset:
         samples = []
         for sample in self.samples:
             class_id = new_ids[sample.class_id]
-            kept = class_id >= 0
-            samples.append(
-                replace(sample, xyxy=sample.xyxy[kept], class_id=class_id[kept], is_crowd=sample.is_crowd[kept])
-            )
+            samples.append(replace(sample, class_id=class_id).keeping(class_id >= 0))
         return Dataset(self.format, class_names, samples)
 
 

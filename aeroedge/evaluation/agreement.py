@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from aeroedge.core.boxes import ious
 from aeroedge.core.detections import Detections
+from aeroedge.evaluation.matching import ious_of
 
 
 def soft_agreement(one: Detections, other: Detections, confidence: float) -> tuple[float, int]:
@@ -16,7 +16,7 @@ def soft_agreement(one: Detections, other: Detections, confidence: float) -> tup
     for side, twins in ((one, other), (other, one)):
         sure = side[side.confidence >= confidence]
         scores = np.broadcast_arrays(sure.confidence[:, None], twins.confidence)
-        alike = ious(sure.xyxy, twins.xyxy) * np.minimum(*scores) / np.maximum(*scores)
+        alike = ious_of(sure, twins) * np.minimum(*scores) / np.maximum(*scores)
         credit += (alike * (sure.class_id[:, None] == twins.class_id)).max(axis=1, initial=0).sum()
         count += len(sure)
     return float(credit), count
@@ -28,5 +28,5 @@ def objects_kept(reference: Detections, found: Detections, confidence: float) ->
     A twin is of any class, overlaps by half, and has at least half the score.
     """
     sure = reference[reference.confidence >= confidence]
-    is_twin = (ious(sure.xyxy, found.xyxy) >= 0.5) & (found.confidence >= sure.confidence[:, None] / 2)
+    is_twin = (ious_of(sure, found) >= 0.5) & (found.confidence >= sure.confidence[:, None] / 2)
     return float(is_twin.any(axis=1).sum()), len(sure)

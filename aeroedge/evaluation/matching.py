@@ -5,6 +5,7 @@ from math import prod
 
 import numpy as np
 
+from aeroedge.core import oriented
 from aeroedge.core.boxes import areas, intersections, ious, share_inside
 from aeroedge.core.detections import Detections
 from aeroedge.data.dataset import Sample
@@ -31,13 +32,21 @@ class Matches:
         return missed, np.flatnonzero(sure & (self.outcome[0, 0] == FALSE))
 
 
+def ious_of(one: Detections | Sample, other: Detections | Sample) -> np.ndarray:
+    """Of their oriented boxes if both have such, and otherwise of the upright ones."""
+    if one.xyxyxyxy is None or other.xyxyxyxy is None:
+        return ious(one.xyxy, other.xyxy)
+    return oriented.ious(one.xyxyxyxy, other.xyxyxyxy)
+
+
 def match(sample: Sample, found: Detections) -> Matches:
     limit = MAX_DETECTIONS * max(1, prod(sample.size_hw) // (1920 * 1080))
     found = found[np.argsort(-found.confidence, kind="stable")[:limit]]
     found = found[share_inside(found.xyxy, sample.ignored_xyxy) < IGNORED_SHARE]
-    overlap = ious(found.xyxy, sample.xyxy)
-    crowds = sample.xyxy[sample.is_crowd]
-    overlap[:, sample.is_crowd] = intersections(found.xyxy, crowds) / np.maximum(areas(found.xyxy), 1e-9)[:, None]
+    overlap = ious_of(found, sample)
+    if found.xyxyxyxy is None or sample.xyxyxyxy is None:  # DOTA's difficult objects are single ones, and go by IoU
+        crowds = sample.xyxy[sample.is_crowd]
+        overlap[:, sample.is_crowd] = intersections(found.xyxy, crowds) / np.maximum(areas(found.xyxy), 1e-9)[:, None]
     overlap *= found.class_id[:, None] == sample.class_id
     wanted = _in_ranges(sample.xyxy) & ~sample.is_crowd
     taken = assign_greedily(overlap, wanted, sample.is_crowd, IOU_LIMITS)

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from aeroedge.core.contract import LOGITS, Contract, scores_of
+from aeroedge.core.contract import LOGITS, Contract, map_size_hw, scores_of
+from aeroedge.core.detections import Detections
 from aeroedge.core.frame import as_frame
+from aeroedge.core.oriented import corners_of
+from aeroedge.data.dataset import Sample
 from aeroedge.evaluation.matching import HIT, Matches
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.preprocess import Preprocessor
@@ -21,11 +24,12 @@ def worst_frames(matches: Sequence[Matches], confidence: float, count: int) -> l
 
 def draw_errors(matches: Matches, confidence: float) -> np.ndarray:
     sample, found, (missed, false) = matches.sample, matches.found, matches.errors(confidence)
+    labelled, detected = _outlines(sample), _outlines(found)
     kinds = {
-        "ignored": (np.vstack([sample.ignored_xyxy, sample.xyxy[sample.is_crowd]]), _GREY),
-        "found": (found.xyxy[(matches.outcome[0, 0] == HIT) & (found.confidence >= confidence)], _GREEN),
-        "missed": (sample.xyxy[missed], _YELLOW),
-        "false": (found.xyxy[false], _RED),
+        "ignored": (np.vstack([corners_of(sample.ignored_xyxy), labelled[sample.is_crowd]]), _GREY),
+        "found": (detected[(matches.outcome[0, 0] == HIT) & (found.confidence >= confidence)], _GREEN),
+        "missed": (labelled[missed], _YELLOW),
+        "false": (detected[false], _RED),
     }
     image = sample.read()
     scale = max(image.shape[1] / 1400, 0.3)
@@ -35,22 +39,25 @@ def draw_errors(matches: Matches, confidence: float) -> np.ndarray:
         at = round(x * scale), round(21 * scale)
         cv2.putText(legend, text, at, cv2.FONT_HERSHEY_SIMPLEX, 0.6 * scale, colour, thickness, cv2.LINE_AA)
 
-    for position, (kind, (xyxy, colour)) in enumerate(kinds.items()):
-        write(f"{len(xyxy)} {kind}", 10 + 150 * position, colour)
-        for x1, y1, x2, y2 in np.rint(xyxy).astype(int).tolist():
-            cv2.rectangle(image, (x1, y1), (x2, y2), colour, thickness)
+    for position, (kind, (outlines, colour)) in enumerate(kinds.items()):
+        write(f"{len(outlines)} {kind}", 10 + 150 * position, colour)
+        cv2.polylines(image, list(np.rint(outlines).astype(np.int32)), True, colour, thickness)
     write(sample.path.name.encode("ascii", "replace").decode(), 10 + 150 * len(kinds), (255, 255, 255))
     return np.vstack([legend, image])
 
 
+def _outlines(boxes: Sample | Detections) -> np.ndarray:
+    return corners_of(boxes.xyxy) if boxes.xyxyxyxy is None else boxes.xyxyxyxy
+
+
 def class_activation(network: HostNetwork, contract: Contract, image: np.ndarray) -> np.ndarray:
-    """(height, width) of the image: the highest score of any class at any level. The head must have strides."""
+    """(height, width) of the image: the highest score of any class at any level. The head must have levels."""
     preprocess = Preprocessor(contract.input)
     box = preprocess(as_frame(image))
     scores = scores_of(network(preprocess.images)[0].reshape(contract.shapes[LOGITS])[0].max(axis=0))
     heat, stride_of_cell = np.zeros(contract.input.size_hw, np.float32), contract.cells()[2]
     for stride in contract.head.strides:
-        level = scores[stride_of_cell == stride].reshape(-(-heat.shape[0] // stride), -1)
+        level = scores[stride_of_cell == stride].reshape(-1, *map_size_hw(contract.input.size_hw, stride)).max(axis=0)
         heat = np.maximum(heat, cv2.resize(level, None, fx=stride, fy=stride)[: heat.shape[0], : heat.shape[1]])
     height, width = box.content_hw
     return cv2.resize(heat[box.top : box.top + height, box.left : box.left + width], image.shape[1::-1])

@@ -5,17 +5,16 @@ from collections.abc import Callable, Sequence
 import msgspec
 import numpy as np
 
-from aeroedge.core.boxes import ious
 from aeroedge.core.detections import Detections
 from aeroedge.core.progress import Progress, silent
 from aeroedge.data.dataset import Dataset
-from aeroedge.evaluation.matching import AREA_RANGES, FALSE, HIT, IOU_LIMITS, Matches, assign_greedily, match
+from aeroedge.evaluation.matching import AREA_RANGES, FALSE, HIT, IOU_LIMITS, Matches, assign_greedily, ious_of, match
 from aeroedge.runtime.decode import DecodeOptions
-from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU
+from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
 
 Detect = Callable[[np.ndarray], Detections]
 # AP needs the unsure detections too. The limit leaves room for classes that a mapping drops before the best 500 count.
-FOR_SCORING = DecodeOptions(confidence=0.001, iou=DEFAULT_IOU, max_detections=1000)
+FOR_SCORING = DecodeOptions(confidence=0.001, iou=None, max_detections=1000)
 MOST_SCORED_IN_TILES = 4096  # such an image is larger, and holds more
 RECALLS = np.linspace(0, 1, 101)
 _CONFIDENCES = np.arange(1, 100) / 100
@@ -147,7 +146,7 @@ def confusion_matrix(matches: Sequence[Matches], class_count: int, confidence: f
         missed, false = one.errors(confidence)
         right = detected[(one.found.confidence >= confidence) & (one.outcome[0, 0] == HIT)]
         np.add.at(counts, (right, right), 1)
-        overlap = ious(one.found.xyxy[false], one.sample.xyxy[missed])
+        overlap = ious_of(one.found[false], one.sample.keeping(missed))
         everyone = np.ones(len(missed), bool)
         mistaken = assign_greedily(overlap, everyone[None], ~everyone, IOU_LIMITS[:1])[0, 0]
         np.add.at(counts, (np.append(labelled[missed], class_count)[mistaken], detected[false]), 1)

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from aeroedge.core.contract import Contract, InputSpec, dense_contract
+from aeroedge.core.contract import Contract, Head, InputSpec, grid_cells
 from aeroedge.core.errors import InputError, ModelError, first_line
 from aeroedge.core.files import decode_versioned, whole_file
 from aeroedge.core.letterbox import SIDE_MULTIPLE, fitting_size_hw
@@ -39,7 +39,8 @@ class Checkpoint:
     @property
     def contract(self) -> Contract:
         described, network = self.description, self.network
-        return dense_contract(described.input, described.class_names, network.strides, network.needs_nms)
+        cell_count = grid_cells(described.input.size_hw, network.strides).shape[1]
+        return Contract(described.input, Head(described.class_names, cell_count, network.strides, network.needs_nms))
 
     def at_size(self, size_hw: tuple[int, int] | None) -> "Checkpoint":
         if size_hw is None:

@@ -4,11 +4,13 @@ import ctypes
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
+from aeroedge.core.contract import Head
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import EngineError
 from aeroedge.core.fixed_options import FixedOptions
@@ -19,15 +21,15 @@ from aeroedge.core.prepared import Backend
 from aeroedge.core.stretch import Stretcher
 from aeroedge.runtime.backends.base import Pipeline, RegionBoxes
 from aeroedge.runtime.backends.select import open_pipeline
-from aeroedge.runtime.decode import DecodeOptions
+from aeroedge.runtime.decode import DEFAULT_IOU, DecodeOptions
 from aeroedge.runtime.frame_fit import FitWatch
 from aeroedge.runtime.streaming import streamed
 from aeroedge.runtime.tiles import Tiling, detect_in_tiles
 
 Image = TypeVar("Image")
 
-DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS = 0.25, 0.7, 4096
-DEFAULT_OPTIONS = DecodeOptions(DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS)
+DEFAULT_CONFIDENCE, DEFAULT_MAX_DETECTIONS = 0.25, 4096
+DEFAULT_OPTIONS = DecodeOptions(DEFAULT_CONFIDENCE, None, DEFAULT_MAX_DETECTIONS)
 
 _CLOSED = "This Detector is closed. Use it inside its `with` block, or make a new one."
 _FORKED = (
@@ -37,11 +39,16 @@ _FORKED = (
 _detectors: "weakref.WeakSet[Detector]" = weakref.WeakSet()
 
 
+def default_confidence(head: Head) -> float:
+    return DEFAULT_CONFIDENCE if head.confidence is None else head.confidence
+
+
 class Detector(FixedOptions):
     """Finds objects with an engine folder. One detector may be called from any number of threads.
 
     `backend` overrides the one that the folder was built for. `iou` is the overlap past which NMS drops a box, for
-    heads that need it. A frame with more than `max_detections` objects comes back with `truncated` set.
+    heads that need it. It and `confidence` default to the model's own, or else to 0.7 and 0.25.
+    A frame with more than `max_detections` objects comes back with `truncated` set.
     With `tile`, a large frame is searched at full resolution in tiles of the engine's input size. That is the default
     for an engine that was built for tiles.
     """
@@ -56,22 +63,24 @@ class Detector(FixedOptions):
         self,
         engine: str | Path,
         *,
-        confidence: float = DEFAULT_CONFIDENCE,
-        iou: float = DEFAULT_IOU,
+        confidence: float | None = None,
+        iou: float | None = None,
         max_detections: int = DEFAULT_MAX_DETECTIONS,
         backend: Backend | None = None,
         tile: bool | None = None,
     ) -> None:
-        options = DecodeOptions(confidence, iou, max_detections)
         folder = EngineFolder.open(engine)
+        head = folder.manifest.contract.head
+        options = DecodeOptions(default_confidence(head) if confidence is None else confidence, iou, max_detections)
+        options = replace(options, iou=options.iou_for(head))
         self.manifest = folder.manifest
-        self.class_names = folder.manifest.contract.head.class_names
+        self.class_names = head.class_names
         tile = folder.manifest.tiles_by_default if tile is None else tile
         self.tiling = Tiling.of(folder.manifest)
         self._fix(**vars(options), backend=backend or folder.manifest.backend, tile=tile)
-        if iou != DEFAULT_IOU and not folder.manifest.contract.head.needs_nms:
+        if iou not in (None, DEFAULT_IOU) and not head.needs_nms:
             warn(f"{folder.path} needs no NMS, so an iou of {iou} changes nothing.")
-        self._fit = FitWatch(folder.path, folder.manifest.contract.input.size_hw)
+        self._fit = FitWatch(folder.path, folder.manifest.contract.input)
         self._pipeline: Pipeline | None = open_pipeline(folder, backend, options, tile)
         self.uses_cuda_graph = self._pipeline.uses_cuda_graph
         self._why_closed = _CLOSED

@@ -8,7 +8,7 @@ import numpy as np
 from aeroedge.core.contract import InputSpec
 from aeroedge.core.errors import InputError, require
 from aeroedge.core.frame import CHANNELS, MATRIX_UNIT, Frame, as_frame, checked_size_hw, yuv_to_rgb
-from aeroedge.core.letterbox import Letterbox, fit
+from aeroedge.core.letterbox import Letterbox
 
 
 def host_size_hw(frame: Frame) -> tuple[int, int]:
@@ -65,7 +65,7 @@ class Preprocessor:
         self._box: Letterbox | None = None
 
     def __call__(self, frame: Frame) -> Letterbox:
-        box = fit(host_size_hw(frame), self._spec.size_hw)
+        box = self._spec.letterbox(host_size_hw(frame))
         if box != self._box:
             self.images[0] = np.reshape(self._pad, (3, 1, 1))
             self._box = box

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from aeroedge.core import oriented
 from aeroedge.core.boxes import areas, paired_intersections, paired_ious, pairs_along_x, survivors
 from aeroedge.core.detections import Detections
 from aeroedge.core.frame import Frame
@@ -15,7 +16,7 @@ from aeroedge.runtime.backends.base import Pipeline, RegionBoxes
 USUAL_OVERLAP = 0.2  # of a tile's side
 EDGE_PX = 3  # a box that ends this near a seam is taken for a piece of its object
 _SAME_IOU = 0.5
-_PIECE_SHARE = 0.8  # of a cut box, within a whole one
+PIECE_SHARE = 0.8  # of a cut box, within a whole one
 _BOXES_PER_DETECTION = 4  # going into the merge, which bounds its time
 
 
@@ -72,13 +73,14 @@ def merge(boxes: RegionBoxes, regions: np.ndarray, frame_hw: tuple[int, int], li
     view = np.arange(len(regions)).repeat(boxes.counts)[order]
     region = regions[view].astype(np.float32)
     xyxy = found.xyxy + region[:, [0, 1, 0, 1]]
+    corners = None if found.xyxyxyxy is None else found.xyxyxyxy + region[:, None, :2]
     is_seam = region != (0, 0, *frame_hw[::-1])
     is_side_cut = is_seam & (np.abs(xyxy - region) < EDGE_PX)
     is_cut = is_side_cut.any(axis=1)
 
     # Of two boxes on one object, a whole one beats a piece, and otherwise the surer wins. Class plays no part, since
     # half a truck looks like a car.
-    surer, other = _same_objects(xyxy, view, region, is_cut)
+    surer, other = _same_objects(xyxy, corners, view, region, is_cut)
     pieces, turned = is_cut[surer] & is_cut[other], is_cut[surer] & ~is_cut[other]
     winner, loser = np.where(turned, other, surer)[~pieces], np.where(turned, surer, other)[~pieces]
     alive = survivors(len(xyxy), winner, loser)
@@ -89,19 +91,24 @@ def merge(boxes: RegionBoxes, regions: np.ndarray, frame_hw: tuple[int, int], li
     joined = np.flatnonzero(first != np.arange(len(xyxy)))
     np.minimum.at(xyxy[:, :2], first[joined], xyxy[joined, :2])
     np.maximum.at(xyxy[:, 2:], first[joined], xyxy[joined, 2:])
+    if corners is not None:
+        for row in np.unique(first[joined]):
+            corners[row] = oriented.holding(corners[row], corners[first == row].reshape(-1, 2))
     alive[joined] = False
     is_outermost = np.abs(xyxy[first] - region) < EDGE_PX  # a cut that no other piece reaches past
     row, side = (is_side_cut & is_outermost).nonzero()
     is_still_cut = np.zeros_like(is_side_cut)
     is_still_cut[first[row], side] = True
+    if corners is not None:  # until here, a box ended at its region's edge
+        xyxy = oriented.bounds_of(corners).clip(0, frame_hw[::-1] * 2).astype(np.float32)
 
     kept = np.flatnonzero(alive)
-    found = Detections(xyxy, found.confidence, found.class_id, truncated or len(kept) > limit)
+    found = Detections(xyxy, found.confidence, found.class_id, truncated or len(kept) > limit, xyxyxyxy=corners)
     return Merged(found[kept[:limit]], is_still_cut[kept[:limit]])
 
 
 def _same_objects(
-    xyxy: np.ndarray, view: np.ndarray, region: np.ndarray, is_cut: np.ndarray
+    xyxy: np.ndarray, corners: np.ndarray | None, view: np.ndarray, region: np.ndarray, is_cut: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Pairs from different regions that show one object, as (lower, higher) positions.
 
@@ -110,14 +117,33 @@ def _same_objects(
     one, other = pairs_along_x(xyxy[:, 0], xyxy[:, 2])
     near = (view[one] != view[other]) & (xyxy[one, 1] < xyxy[other, 3]) & (xyxy[other, 1] < xyxy[one, 3])
     one, other = one[near], other[near]
-    seen = (
-        xyxy[a].clip(region[b][:, [0, 1, 0, 1]], region[b][:, [2, 3, 2, 3]]) for a, b in ((one, other), (other, one))
-    )
     piece, whole = np.where(is_cut[one], one, other), np.where(is_cut[one], other, one)
-    is_inside = paired_intersections(xyxy[piece], xyxy[whole]) > _PIECE_SHARE * areas(xyxy[piece])
-    is_within = (is_cut[one] != is_cut[other]) & (whole < piece) & is_inside
-    same = (paired_ious(*seen) > _SAME_IOU) | is_within
+    if corners is None:
+        iou_in_both, share_inside = _overlaps(xyxy[piece], xyxy[whole], region[piece], region[whole])
+    else:
+        iou_in_both, share_inside = _oriented_overlaps(corners[piece], corners[whole], region[piece], region[whole])
+    is_within = (is_cut[one] != is_cut[other]) & (whole < piece) & (share_inside > PIECE_SHARE)
+    same = (iou_in_both > _SAME_IOU) | is_within
     return np.minimum(one, other)[same], np.maximum(one, other)[same]
+
+
+def _overlaps(
+    a: np.ndarray, b: np.ndarray, a_region: np.ndarray, b_region: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each pair: the IoU of what both regions see of them, and the share of `a` that lies in `b`."""
+    a_seen = a.clip(b_region[:, [0, 1, 0, 1]], b_region[:, [2, 3, 2, 3]])
+    b_seen = b.clip(a_region[:, [0, 1, 0, 1]], a_region[:, [2, 3, 2, 3]])
+    return paired_ious(a_seen, b_seen), paired_intersections(a, b) / np.maximum(areas(a), 1e-9)
+
+
+def _oriented_overlaps(
+    a: np.ndarray, b: np.ndarray, a_region: np.ndarray, b_region: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The same by their corners. The upright boxes of ships that lie side by side would overlap as if they were one."""
+    shared = oriented.paired_intersections(a, b)
+    a_seen = oriented.paired_intersections(a, oriented.corners_of(b_region))
+    b_seen = oriented.paired_intersections(b, oriented.corners_of(a_region))
+    return shared / np.maximum(a_seen + b_seen - shared, shared + 1e-9), shared / np.maximum(oriented.areas(a), 1e-9)
 
 
 def _first_of_group(count: int, one: np.ndarray, other: np.ndarray) -> np.ndarray:

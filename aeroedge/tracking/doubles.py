@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from aeroedge.core import oriented
 from aeroedge.core.boxes import areas, paired_intersections, pairs_along_x, survivors
 
 _TWIN_IOU = 0.55
@@ -27,12 +28,17 @@ class Overlaps(NamedTuple):
     share_of_smaller: np.ndarray
 
 
-def overlaps_of(xyxy: np.ndarray, is_person: np.ndarray) -> Overlaps:
+def overlaps_of(xyxy: np.ndarray, is_person: np.ndarray, corners: np.ndarray | None) -> Overlaps:
+    """Oriented boxes go by their `corners`: side by side on a slant, their upright boxes overlap widely."""
     one, other = pairs_along_x(xyxy[:, 0], xyxy[:, 2])
     near = (xyxy[one, 1] < xyxy[other, 3]) & (xyxy[other, 1] < xyxy[one, 3]) & (is_person[one] == is_person[other])
     first, second = np.minimum(one, other)[near], np.maximum(one, other)[near]
-    a, b = xyxy[first], xyxy[second]
-    shared, area_a, area_b = paired_intersections(a, b) + 1e-9, areas(a), areas(b)
+    if corners is None:
+        a, b = xyxy[first], xyxy[second]
+        shared, area_a, area_b = paired_intersections(a, b) + 1e-9, areas(a), areas(b)
+    else:
+        a, b = corners[first], corners[second]
+        shared, area_a, area_b = oriented.paired_intersections(a, b) + 1e-9, oriented.areas(a), oriented.areas(b)
     return Overlaps(
         first, second, shared / (area_a + area_b - shared + 2e-9), shared / (np.minimum(area_a, area_b) + 1e-9)
     )

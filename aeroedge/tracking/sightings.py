@@ -30,7 +30,8 @@ class Sightings:
         candidates = np.argsort(-found.confidence, kind="stable")
         candidates = candidates[strength[candidates] > WEAKEST_SHARE]
         self._count = len(candidates)
-        self._overlaps = overlaps_of(found.xyxy[candidates], is_person[found.class_id[candidates]])
+        corners = None if found.xyxyxyxy is None else found.xyxyxyxy[candidates]
+        self._overlaps = overlaps_of(found.xyxy[candidates], is_person[found.class_id[candidates]], corners)
         self._single = singles(self._overlaps, self._count).nonzero()[0]
         self.rows = candidates[self._single]  # where `found` has each of `seen`
         self.seen = Tracks.of(found[self.rows], strength[self.rows], len(is_person), time_s, size_wh)

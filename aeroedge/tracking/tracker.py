@@ -108,8 +108,7 @@ class Tracker:
             share = step_s / max(self._step_s, step_s / 4, 1e-3)  # a short step says little about a far longer one
             pairs = self._follow_by_boxes(tracks, seen, drifted, self._motion.scaled(share), _anchors(tracks, before_s))
         self._step_s = step_s
-        tracks.velocity *= self._motion.factor
-        tracks.sides *= abs(self._motion.factor)
+        tracks.turn(self._motion.factor)
         return pairs
 
     def _follow_by_boxes(

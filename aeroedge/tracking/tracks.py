@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from aeroedge.core.detections import Detections
+from aeroedge.core.oriented import bounds_of
 
 MIN_SIZE_PX = 10.0  # below this, a detector's jitter no longer shrinks with the object
 _EDGE_PX = 2  # a box that ends this near the picture's edge is cut by it
@@ -27,6 +28,7 @@ class Tracks:
 
     centre: np.ndarray  # of the whole object, even where part of it has left the picture
     sides: np.ndarray  # its width + i height
+    outline: np.ndarray  # (n, 4): an oriented box's corners from `centre`, as last seen. (n, 0) for plain boxes.
     cut: np.ndarray  # -1 or 1 if the picture's edge cut its left or its right; plus i times that for top or bottom
     is_partial: np.ndarray  # it has never been seen whole
     velocity: np.ndarray  # its own, apart from the camera's, in pixels a second
@@ -45,8 +47,12 @@ class Tracks:
         cut = _as_points(1.0 * (high > size_wh - _EDGE_PX) - (low < _EDGE_PX))
         votes = np.zeros((count, classes), np.float32)
         votes[np.arange(count), found.class_id] = found.confidence
+        centre, outline = _as_points((low + high) / 2), np.zeros((count, 0), complex)
+        if found.xyxyxyxy is not None:
+            outline = _as_points(found.xyxyxyxy.astype(np.float64)).reshape(count, 4) - centre[:, None]
         return cls(
-            centre=_as_points((low + high) / 2),
+            centre=centre,
+            outline=outline,
             sides=_as_points(np.maximum(high - low, 1)),
             cut=cut,
             is_partial=cut != 0,
@@ -68,7 +74,19 @@ class Tracks:
         return type(self)(*(column[rows] for column in vars(self).values()))
 
     def __add__(self: _Tracks, more: _Tracks) -> _Tracks:
+        if not len(self):  # no track yet tells whether boxes are oriented
+            return more
         return type(self)(*map(np.concatenate, zip(vars(self).values(), vars(more).values(), strict=True)))
+
+    @property
+    def is_oriented(self) -> bool:
+        return bool(self.outline.shape[1])
+
+    def turn(self, factor: complex) -> None:
+        """With the picture, which the camera has turned and scaled by this."""
+        self.velocity *= factor
+        self.sides *= abs(factor)
+        self.outline *= factor
 
     def are_in_view(self, size_wh: np.ndarray) -> np.ndarray:
         x, y = self.centre.real, self.centre.imag
@@ -103,6 +121,8 @@ class Tracks:
         speed_gain = np.maximum(np.maximum(6 / (pairs + 6), 0.05), least_speed_gain)
         self.velocity[rows] += speed_gain * miss / np.maximum(elapsed_s, 0.01)
         self.sides[rows] += trust**2 * (sides - self.sides[rows])
+        if self.is_oriented and seen.is_oriented:
+            self.outline[rows] = seen.outline[sighting] + (seen.centre[sighting] - centre)[:, None]
         self.votes[rows] = votes = self.votes[rows] + seen.votes[sighting]
         self.class_id[rows], self.confidence[rows] = votes.argmax(axis=1), seen.confidence[sighting]
         self.cut[rows], self.seen_s[rows], self.sightings[rows] = seen.cut[sighting], time_s, count
@@ -124,9 +144,13 @@ class Tracks:
 
     def as_detections(self, rows: np.ndarray, size_wh: np.ndarray, truncated: bool, time_s: float) -> Detections:
         rows = rows[np.argsort(-self.confidence[rows], kind="stable")]
-        xyxy = np.minimum(np.maximum(self.xyxy(rows), 0), np.concatenate([size_wh] * 2)).astype(np.float32)
+        corners = None
+        if self.is_oriented:
+            corners = _as_xy(self.centre[rows, None] + self.outline[rows]).reshape(-1, 4, 2).astype(np.float32)
+        xyxy = self.xyxy(rows) if corners is None else bounds_of(corners)
+        xyxy = np.minimum(np.maximum(xyxy, 0), np.concatenate([size_wh] * 2)).astype(np.float32)
         columns = self.confidence[rows], self.class_id[rows], truncated, self.tracker_id[rows]
-        return Detections(xyxy, *columns, carried=self.seen_s[rows] != time_s)
+        return Detections(xyxy, *columns, carried=self.seen_s[rows] != time_s, xyxyxyxy=corners)
 
     def _grow(self, rows: np.ndarray, seen: "Tracks", sighting: np.ndarray) -> None:
         """An object that comes into view grows outwards, which is no movement."""

@@ -8,7 +8,7 @@ from aeroedge.core.errors import InputError
 from aeroedge.core.prepared import Backend
 from aeroedge.core.progress import Progress, silent
 from aeroedge.core.redaction import is_address
-from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS
+from aeroedge.runtime.detector import DEFAULT_MAX_DETECTIONS
 from aeroedge.tracking.focus.focus import Passes
 from aeroedge.workflows.pipeline.destinations import Targets, listed
 from aeroedge.workflows.pipeline.pipeline import Pipeline, default_name
@@ -29,8 +29,8 @@ def detect(
     send: str | Sequence[str] | None = None,
     replace: bool = False,
     classes: str | Sequence[str] | None = None,
-    confidence: Confidence = DEFAULT_CONFIDENCE,
-    iou: float = DEFAULT_IOU,
+    confidence: Confidence = None,
+    iou: float | None = None,
     max_detections: int = DEFAULT_MAX_DETECTIONS,
     backend: Backend | None = None,
     tile: bool | None = None,

@@ -40,6 +40,7 @@ class Evaluation(Scores, frozen=True, kw_only=True):
     robustness: dict[str, Scores]  # empty unless it was asked for
     at_recall: tuple[AtRecall, ...] = ()  # likewise
     tile: bool = False  # the images were searched in tiles of `size_hw`
+    oriented: bool = False  # the model and the labels both have oriented boxes, and those were matched
 
 
 def evaluate(
@@ -91,6 +92,7 @@ def evaluate(
             ran_with=subject.ran_with,
             size_hw=subject.contract.input.size_hw,
             tile=subject.tile,
+            oriented=subject.contract.head.is_oriented and any(one.xyxyxyxy is not None for one in scored.samples),
             data_format=dataset.format,
             scored_as={name: (*classes.names, None)[classes.from_data[row]] for name, row in labelled.items()},
             robustness=_under_corruptions(detect, scored, confidence, progress) if robustness else {},
@@ -122,7 +124,7 @@ def _write_pictures(
     charts.draw_confusion(folder / _CONFUSION, matches, class_names, confidence)
     for name in _FRAME_PICTURES:  # an earlier report may have had more of them
         (folder / name).unlink(missing_ok=True)
-    network = subject.load_network() if subject.contract.head.strides and not subject.tile else None
+    network = subject.load_network() if subject.contract.head.has_levels and not subject.tile else None
     for rank, frame in enumerate(overlays.worst_frames(matches, confidence, _WORST_FRAMES), 1):
         write_drawn(folder / f"worst_{rank}.jpg", overlays.draw_errors(frame, confidence))
         if network:

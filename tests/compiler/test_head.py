@@ -96,10 +96,10 @@ def test_objectness_multiplies_the_scores():
     [
         ("pose", "pose model"),
         ("pose_with_visibility", "pose model"),
-        ("weighted", "objectness head.*multiplies one score by another"),
-        ("obb", "oriented-box"),
+        ("weighted", "what its channels mean is unknown"),
+        ("obb", "oriented boxes, but not as"),
         ("segment", "segmentation"),
-        ("objectness", "objectness head.*--layout xywh-objectness"),
+        ("objectness", "xywh-objectness if an objectness score"),
         ("custom", "what its channels mean is unknown"),
     ],
 )
@@ -112,7 +112,7 @@ def test_a_head_that_only_resembles_yolos_is_not_taken_for_it():
     model = models.yolo_onnx()
     strides = next(tensor for tensor in model.graph.initializer if onnx.numpy_helper.to_array(tensor).tolist() == 16)
     strides.CopyFrom(onnx.numpy_helper.from_array(np.array(20, np.float32), strides.name))
-    with pytest.raises(ModelError, match="not through YOLO's anchor-free decoding"):
+    with pytest.raises(ModelError, match="no family that aeroedge knows"):
         load(model)
 
 
@@ -132,7 +132,6 @@ def test_a_stated_layout_does_not_make_scores_of_a_top_k_heads_class_ids():
     ("head", "options", "message"),
     [
         ("dfl", {"class_names": ("a",)}, "scores 3 classes, and 1 are named"),
-        ("dfl", {"class_names": ("a", "b")}, "objectness"),
         ("dfl", {"size_hw": (100, 100)}, "multiples of its largest stride, 16"),
         ("custom", {"layout": "xywh", "class_names": ("a",)}, "needs 5 channels"),
         ("custom", {"layout": "xyxy"}, "end before they start"),
@@ -164,4 +163,6 @@ def test_an_export_is_plain_yolo_and_reads_back_the_same(head, layout):
     plain = onnx.load("plain.onnx")
     onnx.checker.check_model(plain, full_check=True)
     np.testing.assert_allclose(own_output(plain), our_rows(source), atol=1e-3)
-    assert load(plain).contract == source.contract
+    again = load(plain).contract
+    assert (again.input, again.head.strides) == (source.contract.input, source.contract.head.strides)
+    assert (again.head.class_names, again.head.needs_nms) == (models.CLASS_NAMES, head != "top_k")

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from aeroedge import Detector, DeviceError, ModelError, ModelOptions, build_engine
-from tests.support import models
+from tests.support import families, models
 from tests.support.pictures import scene
 
 pytest.importorskip("tensorrt_rtx")
@@ -32,7 +32,7 @@ def test_every_precision_builds(frames_folder, head, boost, precision):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
-@pytest.mark.parametrize("model", ["yolo26n", "yolo11n"])
+@pytest.mark.parametrize("model", ["yolo26n", "yolo11n", "yolov5n", "yolox-nano", "deimv2-femto"])
 def test_real_models_build(shared, model, precision):
     images = shared / "visdrone" / "VisDrone2019-DET-train" / "images"
     options = {"precision": precision, "options": ModelOptions(frame_hw=(1080, 1920))}
@@ -40,6 +40,11 @@ def test_real_models_build(shared, model, precision):
     assert_is_a_real_plan(
         build_engine(shared / "models" / f"{model}-coco.onnx", backend="tensorrt", **options), precision
     )
+
+
+@pytest.mark.parametrize("family", ["yolov5", "yolox", "damo", "grey", "oriented", "detr"])
+def test_every_family_builds(family):
+    assert_is_a_real_plan(build_engine(families.save("model.onnx", family), backend="tensorrt"), "fp16")
 
 
 def test_without_a_gpu_the_plan_is_refused_and_its_graph_still_runs(onnx_file):

@@ -7,7 +7,7 @@ import onnx_graphsurgeon as gs
 SIZE_HW, STRIDES, CLASS_NAMES = (96, 128), (8, 16), ("car", "van", "bus")
 
 
-class _Net:
+class Net:
     def __init__(self, seed):
         self.graph, self.rng = gs.Graph(opset=17, ir_version=8), np.random.default_rng(seed)
 
@@ -35,7 +35,7 @@ class _Net:
         return self.Concat(*(self.Reshape(x, [1, channels, -1]) for x in maps), axis=2)
 
 
-def _levels(net, images, boost):
+def feature_maps(net, images, boost):
     x = net.block(net.block(images, 3, 8, 2, gain=6), 8, 16, 2)
     if boost != 1:  # one layer's values are huge, and the next scales them back
         x = net.conv(net.Relu(net.conv(x, 16, 16, gain=boost)), 16, 16, gain=2 / boost)
@@ -52,7 +52,7 @@ def _levels(net, images, boost):
     return [net.block(net.Concat(fine, upsampled, axis=1), 32, 16), coarse]
 
 
-def _centres(net, levels, dynamic):
+def cell_centres(net, levels, dynamic):
     """(1, 2, cells) centres and (1, cells) strides, computed from the maps' shapes as a dynamic export does."""
     centres, strides = [], []
     for level, stride in zip(levels, STRIDES, strict=True):
@@ -74,10 +74,10 @@ def _top_k(net, xyxy, scores):
 
 def yolo_onnx(head="dfl", *, dynamic=False, names=True, boost=1, seed=0, score_bias=-1.7):
     """`head` is dfl (YOLOv8, 11), top_k (YOLO26), nms, plugin, custom, objectness, pose, obb or segment."""
-    net = _Net(seed)
+    net = Net(seed)
     images = gs.Variable("input", np.float32, ("batch", 3, "height", "width") if dynamic else (1, 3, *SIZE_HW))
-    levels = _levels(net, images, boost)
-    centres, strides = _centres(net, levels, dynamic)
+    levels = feature_maps(net, images, boost)
+    centres, strides = cell_centres(net, levels, dynamic)
     if head == "top_k":
         distances = net.branch(levels, 4, gain=0.5, bias=1.5)
     else:

@@ -17,6 +17,13 @@ def noise_frame(rng, pixel_format, size_hw, **colours):
     return Frame(planes, pixel_format, **colours)
 
 
+def turned_box(x, y, length, width, degrees):
+    """(4, 2) corners, in the order of an oriented model's."""
+    along, across = np.exp(1j * np.radians(degrees)) * np.array([length, 1j * width]) / 2
+    corners = complex(x, y) + np.array([along + across, along - across, -along - across, across - along])
+    return np.column_stack([corners.real, corners.imag]).astype(np.float32)
+
+
 def assert_same(found, expected):
     """Equal bit for bit, and in the same order."""
     for field in ("xyxy", "confidence", "class_id", "truncated"):

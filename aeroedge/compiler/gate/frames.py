@@ -10,7 +10,6 @@ import numpy as np
 from aeroedge.core.contract import InputSpec
 from aeroedge.core.errors import require
 from aeroedge.core.frame import Frame, as_frame
-from aeroedge.core.letterbox import fit
 from aeroedge.core.manifest import CHECK_FRAMES, EngineFolder
 from aeroedge.data.dataset import Dataset
 from aeroedge.evaluation.classes import ClassMap
@@ -81,4 +80,4 @@ def some_tiles(frames: Iterable[Frame], tiling: Tiling, most_each: int) -> Itera
 def shrunk(frames: Iterable[Frame], spec: InputSpec) -> Iterator[np.ndarray]:
     """BGR, at the size at which the network sees them."""
     resize = RgbResizer()
-    return (np.dstack(resize(frame, fit(host_size_hw(frame), spec.size_hw).content_hw)[::-1]) for frame in frames)
+    return (np.dstack(resize(frame, spec.letterbox(host_size_hw(frame)).content_hw)[::-1]) for frame in frames)

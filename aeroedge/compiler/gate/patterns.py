@@ -20,7 +20,7 @@ from aeroedge.runtime.preprocess import Preprocessor, network_inputs
 
 _SEARCH_HW = (256, 384)  # so that the search takes no longer for a larger input
 _BLOCK_SIDES = (48, 64, 128)  # a picture for each, so that each level of the head has objects
-_MOST_GENERATIONS, _CLEAR_SCORE = 150, 0.6
+_FEWEST_GENERATIONS, _MOST_GENERATIONS, _CLEAR_SCORE = 30, 150, 0.6
 _GROUND, _GRAIN = 115, 2  # grey levels
 
 
@@ -55,7 +55,9 @@ class _Evolution:
         parent = np.full((self._side, self._side, 3), _GROUND, np.uint8)
         count = self._rows * self._columns
         parent_logits = self._logits([parent] * count)
-        for _ in range(_MOST_GENERATIONS):
+        # A model that cannot be made smaller has more children in each generation, and gets fewer generations.
+        affordable = _MOST_GENERATIONS * math.prod(_SEARCH_HW) // math.prod(self._size_hw)
+        for _ in range(int(np.clip(affordable, _FEWEST_GENERATIONS, _MOST_GENERATIONS))):
             children = [self._with_a_stroke(parent) for _ in range(count)]
             if np.median(scores_of(parent_logits)) > _CLEAR_SCORE:
                 break

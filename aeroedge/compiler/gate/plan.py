@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from aeroedge.compiler.gate.outputs import CellOutputs, run_by_cell
+from aeroedge.compiler.gate.outputs import CellOutputs, run_by_cell, side_by_side
 from aeroedge.compiler.rewrites.fp16 import with_explicit_rounding, without_rounding
 from aeroedge.core.boxes import paired_ious
 from aeroedge.core.contract import Contract, boxes_xyxy, scores_of
@@ -28,6 +28,7 @@ _FEWEST_BOXES, _MOST_BOXES = 5, 100  # of each input: its active cells, or else 
 _MOST_LOST = 0.04  # of those boxes, beyond the share that rounding alone loses
 _LEAST_SCORE_KEPT, _LEAST_IOU = 0.25, 0.5
 _LOGIT_ROUNDING = 0.02
+_PAIRED_QUERIES = 0.8  # of the others, some were picked by one run and not by the other
 
 
 class _Difference(NamedTuple):
@@ -72,9 +73,9 @@ class GraphReference:
 
     def _difference(self, found: list[CellOutputs]) -> _Difference:
         # A batch may hold the inputs more than once.
-        pairs = [(one, self._expected[at % len(self._inputs)]) for at, one in enumerate(found)]
-        shared = [ours.beside(theirs) for ours, theirs in pairs]
-        ours, theirs = (CellOutputs.joined([pair[side] for pair in shared]) for side in (0, 1))
+        expected = [self._expected[at % len(self._inputs)] for at in range(len(found))]
+        pairs = list(zip(found, expected, strict=True))
+        ours, theirs = side_by_side(found, expected, _PAIRED_QUERIES)
         strides, errors = self._cells[2, theirs.cells], {}
         for stride in np.unique(strides):
             level = strides == stride

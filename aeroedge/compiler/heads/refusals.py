@@ -6,28 +6,26 @@ from aeroedge.core.errors import ModelError
 
 _TASKS = {
     "pose": "a pose (keypoint) model",
-    "obb": "an oriented-box model",
     "segment": "a segmentation model",
     "classify": "a classifier",
 }
+_STATE_THE_LAYOUT = (
+    "If it gives each box in pixels and then class scores, say so with --class-names and --layout xywh or xyxy "
+    "(xywh-objectness if an objectness score lies between)."
+)
+_DECODE_IT = (
+    "Add that step to the graph, so that it gives boxes in pixels and scores from 0 to 1, and build with --layout, "
+    "--class-names and its preprocessing. examples/add_decoding.py shows how."
+)
 
 
 def _other_task(kind: str) -> ModelError:
-    return ModelError(f"This is {kind}, and aeroedge runs plain box detectors. Export the detection variant instead.")
+    return ModelError(f"This is {kind}, and aeroedge runs box detectors. Export the detection variant instead.")
 
 
-def _objectness(evidence: str) -> ModelError:
-    return ModelError(
-        f"This looks like an objectness head, as in YOLOv5, v7 and YOLOX: {evidence}. If each row of its output is "
-        "x, y, width and height in pixels, objectness, then class scores, pass --layout xywh-objectness."
-    )
-
-
-def refuse_other_tasks(graph: Graph, tail: list[Node], task: str | None) -> None:
-    if task not in (None, "detect"):
+def refuse_other_tasks(graph: Graph, task: str | None) -> None:
+    if task not in (None, "detect", "obb"):
         raise _other_task(_TASKS.get(str(task), f"a model for the task {task!r}"))
-    if {"Sin", "Cos"} <= {node.op for node in tail}:
-        raise _other_task(_TASKS["obb"])
     if sorted(len(output.shape or ()) for output in graph.outputs) == [3, 4]:  # boxes, and mask prototypes
         raise _other_task(_TASKS["segment"])
 
@@ -43,12 +41,6 @@ def refuse_extra_branches(graph: Graph, sigmoids: list[Node], distances: list[Te
     scored_twice = sum(max(distances[0].shape) in shape and 1 not in shape for shape in shapes) > 1
     if scored_twice or any(id(layer) not in used for layer in graphs.last_layers(graph)):
         raise _other_task("a pose model, or another that gives more than a box and a class for each object")
-    # Scores that are multiplied by scores are not the final ones.
-    carried = graphs.reach(scoring, graphs.consumers, lambda node: node.op in graphs.REARRANGING)
-    carried |= {id(node): node for node in scoring}
-    for node in carried.values():
-        if node.op == "Mul" and all(tensor.inputs and id(tensor.inputs[0]) in carried for tensor in node.inputs):
-            raise _objectness("it multiplies one score by another")
 
 
 def refuse_control_flow(graph: Graph) -> None:
@@ -60,33 +52,40 @@ def refuse_control_flow(graph: Graph) -> None:
 
 
 def wrong_class_count(scored: int, named: int) -> ModelError:
-    if scored == named + 1:
-        return _objectness(f"it has {scored} scores for {named} class names (or else one name is missing)")
     return ModelError(f"The model scores {scored} classes, and {named} are named. Give {scored} with --class-names.")
 
 
-def unrecognised(graph: Graph, tail: list[Node], class_names: tuple[str, ...] | None) -> ModelError:
+def unrecognised(graph: Graph, tail: list[Node]) -> ModelError:
     shapes = [list(output.shape or ()) for output in graph.outputs]
-    if not any(len(shape) == 3 for shape in shapes):
+    ops, layers = {node.op for node in tail}, graphs.last_layers(graph)
+    if shapes and all(len(shape) == 5 for shape in shapes):
         return ModelError(
-            f"This is not a detector that aeroedge can read: it returns {shapes}, with no list of boxes. "
-            "It needs a YOLO-style output such as [1, 4 + classes, cells]; see docs/models.md."
+            f"The model returns the raw maps of a head with anchors, {shapes}, and the anchors' sizes are not in the "
+            "file. Export it with its decoding: --grid for YOLOv7, and without --train for YOLOv5."
+        )
+    if not any(len(shape) >= 3 for shape in shapes):
+        return ModelError(f"This is not a detector: it returns {shapes}, with no list of boxes. See docs/models.md.")
+    if {"Sin", "Cos"} <= ops:
+        return ModelError(
+            "The model gives oriented boxes, but not as YOLOv8, 11 and 26 do, which are the only ones that aeroedge "
+            "reads. Export one of those."
         )
     if graphs.selects(tail):
         return ModelError(
-            f"The model picks its own best boxes, {shapes}, from a head that is not YOLO's anchor-free one. "
-            "Export it without that step (NMS or top-k), so that it returns every cell's box and scores."
+            f"The model picks its own best boxes, {shapes}, from a head of no family that aeroedge knows. Export it "
+            f"without that step (NMS or top-k). {_STATE_THE_LAYOUT}"
         )
-    if any(node.op == "Sigmoid" and len(node.outputs[0].shape or ()) == 5 for node in tail):
-        return _objectness("it scores several anchor boxes in each cell")
-    if sum(node.op == "Sigmoid" for node in tail) > 1 and any(
-        node.op == "Sigmoid" and 1 in node.outputs[0].shape[1:] for node in tail
-    ):
-        return _objectness("it has a one-channel score beside its class scores")
-    if class_names and any(5 + len(class_names) in shape[1:] for shape in shapes):
-        return _objectness(f"it returns {shapes} for {len(class_names)} classes")
+    if all(layer.op != "Conv" for layer in layers):
+        return ModelError(
+            f"The model returns {shapes} from queries, but does not pick them as RT-DETR does, so how to score them is "
+            f"unknown. {_DECODE_IT} Add --no-nms."
+        )
+    if ops <= graphs.REARRANGING | {"Sigmoid"}:
+        return ModelError(
+            f"The model returns {shapes}, and leaves decoding its boxes to its makers' code, as NanoDet does. "
+            f"{_DECODE_IT}"
+        )
     return ModelError(
-        f"The model returns {shapes}, but not through YOLO's anchor-free decoding, so what its channels mean is "
-        "unknown. If they are a box in pixels and then class scores, say so with --class-names and --layout xywh or "
-        "xyxy (xywh-objectness for an objectness head). Pose, oriented-box and segmentation heads are not supported."
+        f"The model returns {shapes} from a head of no family that aeroedge knows, so what its channels mean is "
+        f"unknown. {_STATE_THE_LAYOUT} Keypoints and masks are not supported."
     )

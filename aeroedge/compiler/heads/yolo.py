@@ -2,25 +2,20 @@
 
 import numpy as np
 
-from aeroedge.compiler import graphs
 from aeroedge.compiler.graphs import Graph, Node, Tensor, add_node, is_constant
 from aeroedge.compiler.heads import refusals
-from aeroedge.compiler.heads.tensors import HeadTensors
-from aeroedge.core.contract import (
-    DISTANCES,
-    InputSpec,
-    boxes_xyxy,
-    grid_cells,
-    scores_of,
-)
+from aeroedge.compiler.heads.found import FoundHead, numbered_classes
+from aeroedge.compiler.heads.probe import Probe
+from aeroedge.core.contract import DISTANCES, Head, InputSpec, grid_cells
 
 _OURS = "aeroedge/"
 
 
-def find_yolo_head(graph: Graph, tail: list[Node], spec: InputSpec) -> HeadTensors | None:
+def find_yolo_head(probe: Probe) -> FoundHead | None:
     """Look for (centres - left_top, centres + right_bottom) * strides, beside one sigmoid."""
+    graph, tail, spec = probe.graph, probe.tail, probe.spec
     near, far = (_beside_centres(tail, op, spec) for op in ("Sub", "Add"))
-    if not near or not far or near[1] != far[1]:
+    if not near or not far or near[1] != far[1] or any(node.op == "Sin" for node in tail):
         return None
     (left_top, strides), (right_bottom, _) = near, far
     count = grid_cells(spec.size_hw, strides).shape[1]
@@ -32,8 +27,19 @@ def find_yolo_head(graph: Graph, tail: list[Node], spec: InputSpec) -> HeadTenso
     logits = _cells_last(graph, sigmoids[0].inputs[0], count, "logits")
     halves = [_cells_last(graph, left_top, count, "left_top"), _cells_last(graph, right_bottom, count, "right_bottom")]
     distances = add_node(graph, "Concat", halves, _OURS + DISTANCES, axis=1)
-    cut = HeadTensors(logits, distances, shape[1] * shape[2] // count, count, strides)
-    return cut if _decodes_alike(graph, tail, cut, spec) else None
+    head = Head(numbered_classes(shape[1] * shape[2] // count), count, strides, True, family="YOLOv8 or later")
+    found = FoundHead(logits, distances, head)
+    return found if probe.confirms(found) else None
+
+
+def drop_auxiliary_head(graph: Graph) -> bool:
+    """In place. YOLOv9 may return the head that only helps its training, and then its own. True if it does."""
+    tables = [output for output in graph.outputs if len(output.shape or ()) == 3]
+    is_dual = len(tables) == 2 and list(tables[0].shape) == list(tables[1].shape) and tables[0].inputs[0].op == "Concat"
+    if is_dual:
+        graph.outputs = tables[1:]
+        graph.cleanup()
+    return is_dual
 
 
 def _beside_centres(tail: list[Node], op: str, spec: InputSpec) -> tuple[Tensor, tuple[int, ...]] | None:
@@ -61,21 +67,3 @@ def _cells_last(graph: Graph, tensor: Tensor, cell_count: int, name: str) -> Ten
     if tensor.shape[2] == cell_count:
         return tensor
     return add_node(graph, "Transpose", [tensor], _OURS + name, perm=[0, 2, 1])
-
-
-def _decodes_alike(graph: Graph, tail: list[Node], cut: HeadTensors, spec: InputSpec) -> bool:
-    """Whether, on a probe, our decoder's boxes and scores are ones that the model itself computes."""
-    # A model that goes on to choose among its cells has them all only on the way.
-    shown = [tensor for node in tail for tensor in node.outputs] if graphs.selects(tail) else graph.outputs
-    shown = [tensor for tensor in shown if len(tensor.shape or ()) == 3 and cut.cell_count in tensor.shape[1:]]
-    run = graphs.runner(graph, [cut.logits, cut.distances, *shown])
-    logits, distances, *theirs = (values[0] for values in run(next(graphs.probe_inputs(spec))))
-    theirs = [rows if rows.shape[1] == cut.cell_count else rows.T for rows in theirs]
-    xyxy = boxes_xyxy(distances, grid_cells(spec.size_hw, cut.strides))
-    xywh = np.concatenate([(xyxy[:2] + xyxy[2:]) / 2, xyxy[2:] - xyxy[:2]])
-
-    def among_theirs(ours: np.ndarray, where: slice, tolerance: float) -> bool:
-        return any(len(rows) >= len(ours) and np.allclose(rows[where], ours, 1e-4, tolerance) for rows in theirs)
-
-    boxes_agree = any(among_theirs(boxes, slice(4), 1e-2) for boxes in (xyxy, xywh))
-    return boxes_agree and among_theirs(scores_of(logits), slice(-len(logits), None), 1e-5)

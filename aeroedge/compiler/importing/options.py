@@ -6,9 +6,9 @@ from typing import Any, Literal
 import msgspec
 import onnx
 
-from aeroedge.core.contract import ChannelOrder, Contract, InputSpec, Triple, check_input_size, names_in_order
+from aeroedge.core.contract import ChannelOrder, Contract, InputSpec, Share, Triple, check_input_size, names_in_order
 from aeroedge.core.errors import InputError, ModelError
-from aeroedge.core.letterbox import fit, fitting_size_hw
+from aeroedge.core.letterbox import Placement, fit, fitting_size_hw
 
 Layout = Literal["xywh", "xyxy", "xywh-objectness"]
 DEFAULT_SIZE_HW = (640, 640)
@@ -16,7 +16,7 @@ _OUR_KEY = "aeroedge"
 
 
 class ModelOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Each field left at None comes from the model's metadata, or else has YOLO's usual value."""
+    """Each field left at None comes from the model's metadata, or else has its family's usual value."""
 
     size_hw: tuple[int, int] | None = None
     long_side: int | None = None  # in place of size_hw: the short side follows the frame, or else the model
@@ -27,10 +27,14 @@ class ModelOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     mean: Triple | None = None
     std: Triple | None = None
     pad_color: tuple[int, int, int] | None = None
+    placement: Placement | None = None
     class_names: tuple[str, ...] | None = None
     classes: tuple[str, ...] | None = None  # those to keep
     layout: Layout | None = None  # for a model that decodes its boxes in a way of its own
     needs_nms: bool | None = None
+    class_blind: bool | None = None  # whether NMS lets a box suppress those of other classes
+    iou: Share | None = None  # this and the next are the engine's defaults
+    confidence: Share | None = None
     strides: tuple[int, ...] | None = None  # for a model that returns logits and distances
 
     def over(self, fallback: "ModelOptions") -> "ModelOptions":
@@ -81,7 +85,6 @@ def read_metadata(model: onnx.ModelProto) -> ModelOptions:
         theirs = ModelOptions(
             size_hw=(size, size) if isinstance(size, int) else size,
             class_names=names_in_order(ast.literal_eval(metadata["names"])) if "names" in metadata else None,
-            needs_nms=True if metadata.get("end2end") == "False" else None,  # "True" is also set for built-in NMS
         )
         return msgspec.json.decode(metadata.get(_OUR_KEY, "{}"), type=ModelOptions).over(theirs)
     except (ValueError, SyntaxError, TypeError, KeyError, msgspec.DecodeError, InputError) as error:
@@ -94,10 +97,16 @@ def write_metadata(model: onnx.ModelProto, contract: Contract, layout: Layout | 
     """Describe the model to us and to other YOLO tools. Other entries, such as its licence, stay."""
     head = contract.head
     ours = ModelOptions(
-        **msgspec.structs.asdict(contract.input), needs_nms=head.needs_nms, strides=head.strides, layout=layout
+        **msgspec.structs.asdict(contract.input),
+        needs_nms=head.needs_nms,
+        class_blind=head.class_blind,
+        iou=head.iou,
+        confidence=head.confidence,
+        strides=head.strides,
+        layout=layout,
     )
     entries = {
-        "task": "detect",
+        "task": "obb" if head.is_oriented else "detect",
         "names": repr(dict(enumerate(head.class_names))),
         "imgsz": repr(list(contract.input.size_hw)),
         "stride": str(max(head.strides, default=32)),

@@ -10,7 +10,8 @@ import onnx
 import onnx.inliner
 import onnx_graphsurgeon as gs
 
-from aeroedge.compiler.graphs import IR_VERSION, OPSET, add_node
+from aeroedge.compiler.graphs import IR_VERSION, OPSET, add_node, is_constant
+from aeroedge.compiler.importing.inputs import fix_inputs
 from aeroedge.compiler.rewrites.exactness import check_exact
 from aeroedge.core.contract import InputSpec
 from aeroedge.core.errors import ModelError, first_line
@@ -18,8 +19,7 @@ from aeroedge.runtime.graph_files import external_places
 from aeroedge.runtime.widening import to_float32
 
 MAX_MODEL_BYTES = 1_000_000_000  # four times the largest YOLO; protobuf itself ends at 2 GB
-_NMS_PLUGINS = {"EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT"}
-_FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
+NMS_PLUGINS = {"EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT"}
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
@@ -54,22 +54,6 @@ def _check_size(path: Path, size_bytes: int) -> None:
         raise ModelError(f"{path} holds {found_mb:,} MB, and the limit is {limit_mb:,}. Use a smaller model.")
 
 
-def fixed_size_hw(model: onnx.ModelProto) -> tuple[int, int]:
-    """The input's height and width, each 0 if it is dynamic."""
-    inputs = _inputs(model)
-    tensor = inputs[0].type.tensor_type if len(inputs) == 1 else onnx.TypeProto.Tensor()
-    sides = [max(side.dim_value, 0) for side in tensor.shape.dim]  # 0 where dynamic
-    if len(sides) != 4 or sides[1] not in (0, 3) or tensor.elem_type not in _FLOATS:
-        found = "; ".join(onnx.helper.printable_value_info(value) for value in inputs) or "nothing"
-        raise ModelError(
-            f"The model takes {found}. A detector must take one float image of shape (batch, 3, height, width). "
-            "Export it without preprocessing in the graph."
-        )
-    if sides[0] > 1:
-        raise ModelError(f"The model is fixed to batches of {sides[0]}. Export it with batch=1, or as dynamic.")
-    return sides[2], sides[3]
-
-
 def simplify(model: onnx.ModelProto, spec: InputSpec) -> onnx.ModelProto:
     import onnxsim  # slow to load, and a rebuild does not need it
 
@@ -91,8 +75,6 @@ def simplify(model: onnx.ModelProto, spec: InputSpec) -> onnx.ModelProto:
 def _static_float32(model: onnx.ModelProto, spec: InputSpec) -> onnx.ModelProto:
     _check_operators(model)
     _tidy(model)
-    for side, size in zip(_inputs(model)[0].type.tensor_type.shape.dim, spec.shape, strict=True):
-        side.dim_value = size
     # Recorded shapes may be symbolic or stale; they are all inferred again.
     del model.graph.value_info[:]
     for output in model.graph.output:
@@ -100,6 +82,7 @@ def _static_float32(model: onnx.ModelProto, spec: InputSpec) -> onnx.ModelProto:
             side.Clear()
     model = onnx.version_converter.convert_version(to_float32(model), OPSET)
     model.ir_version = IR_VERSION
+    fix_inputs(model, spec)
     return model
 
 
@@ -114,18 +97,15 @@ def _native_stderr_dropped() -> Iterator[None]:
             os.dup2(original.fileno(), 2)
 
 
-def _inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    weights = {tensor.name for tensor in model.graph.initializer}  # old exporters list these as inputs too
-    return [value for value in model.graph.input if value.name not in weights]
-
-
 def _tidy(model: onnx.ModelProto) -> onnx.ModelProto:
     """In place: nodes in running order (FP16 converters append theirs), constants as weights, no NMS plugin."""
     graph = gs.import_onnx(model)
     for node in list(graph.nodes):
         if node.op == "Constant" and "value" in node.attrs and node.outputs[0] not in graph.outputs:
             node.outputs.pop().to_constant(node.attrs["value"].values)
-        elif node.op in _NMS_PLUGINS:  # only TensorRT can run it, so the graph ends at its boxes and scores
+        elif node.op == "Resize":  # old exports give an empty tensor for what is left out, and TensorRT warns of it
+            node.inputs = [gs.Variable.empty() if is_constant(x) and not x.values.size else x for x in node.inputs]
+        elif node.op in NMS_PLUGINS:  # only TensorRT can run it, so the graph ends at its boxes and scores
             # Its boxes may have an extra axis: (1, cells, 1, 4).
             boxes = add_node(graph, "Reshape", [node.inputs[0], np.array([1, -1, 4], np.int64)], "aeroedge/nms_boxes")
             graph.outputs = [tensor.to_variable(np.float32, [None] * 3) for tensor in (boxes, node.inputs[1])]
@@ -140,7 +120,7 @@ def _check_operators(model: onnx.ModelProto) -> None:
     if unknown := sorted(
         f"{domain}::{op}".lstrip(":")
         for op, domain in used
-        if op not in _NMS_PLUGINS and (domain or not onnx.defs.has(op))
+        if op not in NMS_PLUGINS and (domain or not onnx.defs.has(op))
     ):
         raise ModelError(
             f"The model uses {', '.join(unknown)}, which is not a standard ONNX operator. "

@@ -13,9 +13,11 @@ import msgspec
 import onnx
 
 from aeroedge.compiler.heads.cut import cut_head
+from aeroedge.compiler.heads.own_nms import settings_of_plugin
 from aeroedge.compiler.importing.checkpoints import refuse_ultralytics_checkpoint
+from aeroedge.compiler.importing.inputs import image_input
 from aeroedge.compiler.importing.options import DEFAULT_SIZE_HW, ModelOptions, read_metadata
-from aeroedge.compiler.importing.simplify import fixed_size_hw, read_onnx, simplify
+from aeroedge.compiler.importing.simplify import read_onnx, simplify
 from aeroedge.compiler.rewrites.attention_windows import with_attention_windows
 from aeroedge.compiler.rewrites.classes import keep_classes
 from aeroedge.compiler.rewrites.reshape import reshape_input
@@ -64,6 +66,12 @@ class Source:
     def reshaped_from_hw(self) -> tuple[int, int] | None:
         return None if self.size_hw == self.exported_hw else self.exported_hw
 
+    def size_for(self, options: ModelOptions, own_hw: tuple[int, int]) -> tuple[int, int]:
+        """A frame that is stretched leaves no padding to be saved, so its shape then changes nothing."""
+        if self.contract.input.placement == "stretch" and not options.size_hw:
+            options = msgspec.structs.replace(options, frame_hw=None)
+        return options.size_for(own_hw)
+
     def at_size(self, size_hw: tuple[int, int]) -> "Source":
         return self if size_hw == self.size_hw else self.rewritten(size_hw, self.contract.head.class_names)
 
@@ -93,7 +101,7 @@ class Source:
     def shaped_like(self, frame_hw: tuple[int, int] | None) -> "Source":
         """With an input shaped like this frame, if there is one and the graph allows it."""
         with suppress(ModelError):
-            return self.at_size(ModelOptions(frame_hw=frame_hw).size_for(self.size_hw))
+            return self.at_size(self.size_for(ModelOptions(frame_hw=frame_hw), self.size_hw))
         return self
 
     def common_frame_hw(self, footage: Iterable[FrameSource]) -> tuple[int, int] | None:
@@ -171,7 +179,7 @@ def _from_folder(folder: EngineFolder, options: ModelOptions) -> Source:
         source = source.for_full_size()
     if options.long_side and not options.frame_hw and manifest.request:
         options = msgspec.structs.replace(options, frame_hw=manifest.request.frame_hw)
-    return source.rewritten(options.size_for(built.input.size_hw), built.head.class_names)
+    return source.rewritten(source.size_for(options, built.input.size_hw), built.head.class_names)
 
 
 def _require_torch() -> None:
@@ -199,7 +207,7 @@ def _from_module(module: "torch.nn.Module", options: ModelOptions) -> Source:
     options = _exact(options, spec.size_hw).over(torch_module.options_of(module))
     traced, expected = torch_module.trace(module, spec)
     source = _from_onnx(traced, options)
-    torch_module.check_export(traced, source.model, source.contract, expected)
+    torch_module.check_export(traced, source.model, source.contract, spec, expected)
     return source
 
 
@@ -208,13 +216,16 @@ def _exact(options: ModelOptions, size_hw: tuple[int, int]) -> ModelOptions:
 
 
 def _from_onnx(model: onnx.ModelProto, options: ModelOptions) -> Source:
-    noted = read_metadata(model)
-    (height, width), usual_hw = fixed_size_hw(model), noted.size_hw or DEFAULT_SIZE_HW
-    wanted_hw = options.size_for((height or usual_hw[0], width or usual_hw[1]))
-    options = options.over(noted)
-    spec = options.input_spec((height or wanted_hw[0], width or wanted_hw[1]))
+    noted, taken = read_metadata(model).over(settings_of_plugin(model)), image_input(model)
+    (height, width), usual_hw = taken.size_hw, noted.size_hw or DEFAULT_SIZE_HW
+    own_hw = height or usual_hw[0], width or usual_hw[1]
+    wanted_hw, described = options.size_for(own_hw), options.over(noted)
+    if taken.is_grey:  # the graph then makes its grey from RGB
+        described = msgspec.structs.replace(described, channel_order="rgb")
+    spec = described.input_spec((height or wanted_hw[0], width or wanted_hw[1]))
     sha256 = hashlib.sha256(model.graph.SerializeToString()).hexdigest()
-    return Source(*cut_head(simplify(model, spec), spec, options), sha256, spec.size_hw).at_size(wanted_hw)
+    source = Source(*cut_head(simplify(model, spec), spec, described), sha256, spec.size_hw)
+    return source.at_size(source.size_for(options, own_hw) if height and width else wanted_hw)
 
 
 def _refuse_other_files(path: Path) -> None:

@@ -136,7 +136,8 @@ def trace(module: torch.nn.Module, spec: InputSpec) -> tuple[onnx.ModelProto, li
     except Exception as error:  # the user's own code
         raise ModelError(
             f"The module fails on an input of shape {spec.shape}: {first_line(error)}\n"
-            "It must take one float image batch; --size sets its width and height."
+            "It must take one float image batch; --size sets its width and height. If it takes one channel, "
+            "export it to ONNX and give that file."
         ) from error
     if not expected:
         raise ModelError(
@@ -165,14 +166,19 @@ def trace(module: torch.nn.Module, spec: InputSpec) -> tuple[onnx.ModelProto, li
     return model, list(expected.values())
 
 
-def check_export(traced: onnx.ModelProto, cut: onnx.ModelProto, contract: Contract, expected: list[np.ndarray]) -> None:
-    probe = next(graphs.probe_inputs(contract.input))
+def check_export(
+    traced: onnx.ModelProto, cut: onnx.ModelProto, contract: Contract, spec: InputSpec, expected: list[np.ndarray]
+) -> None:
+    """`spec` and `expected` are those of `trace`."""
+    probe = next(graphs.probe_inputs(spec))
     selects = any(node.op_type in graphs.SELECTING for node in traced.graph.node)
-    if selects and expected[0].shape[-1] == 6:
+    if selects and expected[0].shape[-1] == 6 and contract.head.kind == "grid":
         logits, distances = cpu_network(cut.SerializeToString())(probe)
         error = _selection_error(expected[0].reshape(-1, 6), logits, distances, contract)
     else:
         found = open_session(traced.SerializeToString()).run(None, {IMAGES: probe})
+        if selects:  # near ties change the order
+            found, expected = ([np.sort(values, axis=None) for values in side] for side in (found, expected))
         error = np.max([(np.abs(a - b) / (1 + np.abs(b))).max() for a, b in zip(found, expected, strict=True)])
     if not error <= _TOLERANCE:
         raise ModelError(

@@ -11,7 +11,7 @@ from aeroedge.compiler import graphs
 from aeroedge.compiler.graphs import Graph, Tensor, add_node
 from aeroedge.compiler.int8.frames import CalibrationData
 from aeroedge.compiler.int8.ranges import Histogram
-from aeroedge.compiler.rewrites.sparse_head import count_active_cells
+from aeroedge.compiler.rewrites.sparse_head import active_cells, count_active_cells
 from aeroedge.core.contract import Contract
 from aeroedge.core.errors import ModelError
 from aeroedge.core.progress import Progress
@@ -55,7 +55,8 @@ def measure_activations(
         sums = [total + one.ravel() for total, one in zip(sums, means, strict=True)]
         for histogram, values in zip(histograms, halves, strict=True):
             histogram.add(values)
-        busiest_cells = np.maximum(busiest_cells, fired := count_active_cells(logits, contract))
+        busiest_cells = np.maximum(busiest_cells, count_active_cells(logits, contract))
+        fired = active_cells(logits)
         busiest = heapq.nlargest(_KEPT_FRAMES, [*busiest, (fired.sum(), logits.max(), frames, images.copy())])
         progress("Calibrating", frames, data.count)
     progress("Calibrating", data.count, data.count)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from aeroedge.compiler import graphs
+from aeroedge.compiler.gate.queries import nearest_queries
 from aeroedge.compiler.importing.source import Source
 from aeroedge.compiler.int8.qdq import Int8Layer, with_int8
 from aeroedge.compiler.rewrites.splits import without_splits
@@ -51,6 +52,9 @@ class ErrorMeter:
 
     def _sums(self, found: Outputs, expected: Outputs) -> tuple[float, float]:
         """Drift is what is left when both sides' scores are sorted. It costs far more AP than noise does."""
+        if self._source.contract.head.kind == "queries":
+            nearest, _ = nearest_queries(found[0][0], found[1][0], expected[0][0], expected[1][0])
+            found = [output[..., nearest] for output in found]
         logits, moved_logits = (side[0][0].max(axis=0) for side in (expected, found))
         cells = np.argsort(-np.maximum(logits, moved_logits))[:_CELLS]
         scores, moved_scores = (scores_of(side[cells]).astype(np.float64) for side in (logits, moved_logits))

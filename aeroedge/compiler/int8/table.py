@@ -47,7 +47,10 @@ class CalibrationTable(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def tie_of(source: Source) -> str:
-    return hashlib.sha256(source.sha256.encode() + msgspec.json.encode(source.contract.input)).hexdigest()
+    spec = msgspec.structs.asdict(source.contract.input)
+    if spec["placement"] == "centre":  # stored tables were tied before there was a choice
+        del spec["placement"]
+    return hashlib.sha256(source.sha256.encode() + msgspec.json.encode(spec)).hexdigest()
 
 
 def table_bytes(table: CalibrationTable, as_cache: bool = False) -> bytes:

@@ -25,6 +25,13 @@ def layers_out_of_range(graph: Graph, peaks: Mapping[str, float]) -> list[str]:
     return [node.name for node in graph.nodes if any(unsafe(t) for t in [*node.inputs, *node.outputs] if is_float32(t))]
 
 
+def variance_layers(graph: Graph) -> list[str]:
+    """Of each layer norm that is spelled out: from its squares to its division. Squares overflow long before values."""
+    squares = [x for x in graph.nodes if x.op == "Pow" and any(y.op == "ReduceMean" for y in graphs.consumers(x))]
+    after = graphs.reach(squares, graphs.consumers, through=lambda node: node.op in ("ReduceMean", "Add", "Sqrt"))
+    return [node.name for node in (*squares, *after.values())]
+
+
 def to_float16(model: onnx.ModelProto, keep_fp32: Collection[str], half_ends: Collection[str] = ()) -> onnx.ModelProto:
     """Run every layer but those named in FP16. The graph's input and outputs stay FP32, but for `half_ends`."""
     graph = graphs.to_graph(model)

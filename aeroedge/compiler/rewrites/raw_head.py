@@ -9,7 +9,7 @@ import onnx
 
 from aeroedge.compiler import graphs
 from aeroedge.compiler.graphs import Graph, Node, Tensor, add_node
-from aeroedge.core.contract import Contract, mean_of_bins
+from aeroedge.core.contract import Contract, map_size_hw, mean_of_bins
 
 _OURS = "aeroedge/raw/"
 _OF_DFL = {"Softmax", "Conv", "MatMul", "Mul", "ReduceSum"}
@@ -20,17 +20,24 @@ def with_raw_head(model: onnx.ModelProto, contract: Contract) -> tuple[onnx.Mode
     graph = graphs.to_graph(model)
     logits, distances = graph.outputs
     # A clamp may not act on the probe, so operators that DFL has no use for are refused too.
-    if not contract.head.strides or graphs.operators_after_layers(graph, distances) - graphs.REARRANGING - _OF_DFL:
+    if contract.head.kind != "grid" or graphs.operators_after_layers(graph, distances) - graphs.REARRANGING - _OF_DFL:
         return None
     maps = [layer.outputs[0] for layer in graphs.last_layers(graph)]
     probed = graphs.runner(graph, [logits, distances, *maps])(next(graphs.probe_inputs(contract.input)))
     values = {tensor.name: value[0] for tensor, value in zip([logits, distances, *maps], probed, strict=True)}
     levels = [layers_at_stride(graph, contract, stride) for stride in contract.head.strides]
 
-    box_layers = _layers_that_give(values[distances.name], levels, values, mean_of_bins, channel_multiple=4)
+    box_layers = _layers_that_give(values[distances.name][:4], levels, values, mean_of_bins, channel_multiple=4)
     if not box_layers:
         return None
+    angles = values[distances.name][4:]
     distances = _joined(graph, box_layers, "distances")
+    if contract.head.is_oriented:
+        angle_layers = _layers_that_give(angles, levels, values, lambda rows: rows, channel_multiple=1)
+        assert angle_layers  # the recogniser has joined them as they are
+        distances = add_node(
+            graph, "Concat", [distances, _joined(graph, angle_layers, "angles")], _OURS + "all", axis=1
+        )
     # Some exporters join boxes to scores and split them again, which would tie each branch to the other.
     class_layers = _layers_that_give(values[logits.name], levels, values, lambda rows: rows, channel_multiple=1)
     if class_layers and graphs.operators_after_layers(graph, logits) <= graphs.REARRANGING:
@@ -44,7 +51,7 @@ def with_raw_head(model: onnx.ModelProto, contract: Contract) -> tuple[onnx.Mode
 
 def layers_at_stride(graph: Graph, contract: Contract, stride: int) -> list[Node]:
     """The last layers whose maps have that stride."""
-    size_hw = [-(-side // stride) for side in contract.input.size_hw]
+    size_hw = list(map_size_hw(contract.input.size_hw, stride))
     return [layer for layer in graphs.last_layers(graph) if list((layer.outputs[0].shape or ())[2:]) == size_hw]
 
 

@@ -7,18 +7,17 @@ order, each target is worked out again from its node's new input, and ONNX infer
 from collections.abc import Iterator, Sequence
 from math import prod
 
-import msgspec
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
 from aeroedge.compiler import graphs
 from aeroedge.compiler.importing.options import metadata_of, write_metadata
-from aeroedge.core.contract import IMAGES, Contract, dense_contract
+from aeroedge.core.contract import IMAGES, Contract
 from aeroedge.core.errors import ModelError, first_line
 
 Shape = tuple[int, ...]
-_CUTTING = {"Slice", "Split", "Gather", "Pad"}  # their positions along an axis are constants too
+_CUTTING = {"Split", "Pad"}  # their positions along an axis are constants too
 _LARGEST_INDEX_TENSOR = 64
 
 
@@ -33,12 +32,13 @@ def reshape_input(
     head, old_hw = contract.head, contract.input.size_hw
     fixed = f"The model's input is fixed at {old_hw[1]}x{old_hw[0]}, and cannot be made {size_hw[1]}x{size_hw[0]}"
     remedy = "Export it at that size, or as dynamic."
-    if not head.strides:
+    if head.kind == "queries":
+        raise ModelError(f"{fixed}: its position embeddings and anchors are of that size. {remedy}")
+    if not head.has_levels:
         raise ModelError(f"{fixed}: it decodes its own boxes. {remedy}")
     if any(side % max(head.strides) for side in (*old_hw, *size_hw)):
         raise ModelError(f"{fixed}: all sides must be multiples of its largest stride, {max(head.strides)}. {remedy}")
-    spec, metadata = msgspec.structs.replace(contract.input, size_hw=size_hw), metadata_of(model)
-    contract = dense_contract(spec, head.class_names, head.strides, head.needs_nms)
+    contract, metadata = contract.plain_at(size_hw), metadata_of(model)
     model = onnx.shape_inference.infer_shapes(model)  # which also copies it
     try:
         shapes = _retarget(model, old_hw, size_hw)
@@ -77,13 +77,13 @@ def _retarget(model: onnx.ModelProto, old_hw: Shape, new_hw: Shape) -> dict[str,
             constants[name] = numpy_helper.from_array(np.array(target, np.int64), name)
             graph.initializer.append(constants[name])
             types[name] = make_type(onnx.TensorProto.INT64, [len(target)])
-        elif before != now:
-            _refuse_if_tied_to_size(node, before, now, made)
         given = {name: constants[name] for name in node.input if name in constants}
         schema = onnx.defs.get_schema(node.op_type, graphs.OPSET)
         types |= onnx.shape_inference.infer_node_outputs(
             schema, node, {name: types[name] for name in node.input if name}, given
         )
+        if before != now:
+            _refuse_if_tied_to_size(node, before, now, made, _shape(types[node.output[0]]))
     return {name: _shape(kind) for name, kind in types.items()}
 
 
@@ -91,13 +91,17 @@ def _shape(kind: onnx.TypeProto) -> Shape:
     return tuple(side.dim_value for side in kind.tensor_type.shape.dim)
 
 
-def _refuse_if_tied_to_size(node: onnx.NodeProto, before: Shape, now: Shape, made: Sequence[Shape]) -> None:
-    """Shape inference would pass these, and the results would be wrong."""
+def _refuse_if_tied_to_size(
+    node: onnx.NodeProto, before: Shape, now: Shape, made: Sequence[Shape], made_now: Shape
+) -> None:
+    """Shape inference passes these, and the results would be wrong."""
     changed = [axis for axis in range(len(before)) if before[axis] != now[axis]]
     is_tied = node.op_type in ("AveragePool", "MaxPool") and made[0][2:] == (1, 1)
     if node.op_type == "Gather":
         axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
         is_tied = axis % len(before) in changed
+    elif node.op_type == "Slice":  # one that takes every other pixel, as YOLOX's stem does, suits any size
+        is_tied = any(made_now[axis] * before[axis] != made[0][axis] * now[axis] for axis in changed)
     elif node.op_type in _CUTTING:
         is_tied = any(shape[axis] != before[axis] for shape in made for axis in changed)
     if is_tied:

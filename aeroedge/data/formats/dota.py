@@ -1,4 +1,4 @@
-"""DOTA: NAME.txt, with four corners and a class name on each line. A turned box becomes its bounds."""
+"""DOTA: NAME.txt, with four corners and a class name on each line."""
 
 import re
 from pathlib import Path
@@ -39,5 +39,6 @@ def _boxes(path: Path) -> list[NamedBox]:
                 "and 0 or 1 for difficult."
             )
         corners = np.array(match[1].replace(",", " ").split(), float).reshape(4, 2)
-        boxes.append(NamedBox(match[2], [*corners.min(axis=0), *corners.max(axis=0)], match[3] in ("1", "2")))
+        bounds = [*corners.min(axis=0), *corners.max(axis=0)]
+        boxes.append(NamedBox(match[2], bounds, match[3] in ("1", "2"), corners))
     return boxes

@@ -12,6 +12,7 @@ from PIL.Image import Exif
 
 from aeroedge.core.errors import InputError
 from aeroedge.core.notices import warn
+from aeroedge.core.oriented import in_order
 from aeroedge.data.dataset import NO_BOXES, Dataset, Sample, distinct_names, ids_by_name
 from aeroedge.video.sources.folders import some
 from aeroedge.video.sources.images import HEADER_ERRORS, is_image, opened, read_image, unreadable
@@ -31,6 +32,7 @@ class NamedBox(NamedTuple):
     name: str
     xyxy: Sequence[float]
     is_difficult: bool = False
+    corners: np.ndarray | None = None  # (4, 2), of an oriented box
 
 
 def read_header(path: Path) -> Header:
@@ -133,7 +135,11 @@ def with_named_boxes(format_name: str, labelled: Sequence[tuple[Header, list[Nam
     for header, boxes in labelled:
         xyxy = np.array([box.xyxy for box in boxes]).reshape(-1, 4)
         class_id = ids_by_name([box.name for box in boxes], class_names)
-        samples.append(make_sample(header, xyxy, class_id, [box.is_difficult for box in boxes]))
+        corners = [box.corners for box in boxes if box.corners is not None]
+        is_difficult = [box.is_difficult for box in boxes]
+        samples.append(
+            make_sample(header, xyxy, class_id, is_difficult, corners=np.array(corners) if corners else None)
+        )
     return Dataset(format_name, class_names, samples)
 
 
@@ -143,15 +149,25 @@ def make_sample(
     class_id: Sequence[int] | np.ndarray,
     is_crowd: Sequence[bool] | None = None,
     ignored_xyxy: np.ndarray = NO_BOXES,
+    corners: np.ndarray | None = None,
 ) -> Sample:
-    """Corners are put in order and clipped to the image. Boxes that are left with no area are dropped."""
+    """`xyxy` is put in order and clipped to the image. Boxes that are left with no area are dropped."""
     had_area = (xyxy[:, :2] != xyxy[:, 2:]).all(axis=1)
     xyxy, kept = _clipped(xyxy, header.size_hw)
     ignored_xyxy, has_area = _clipped(ignored_xyxy, header.size_hw)
     crowd = np.zeros(len(xyxy), bool) if is_crowd is None else np.array(is_crowd, bool)
     class_id = np.array(class_id, np.int32)
-    boxes = xyxy[kept], class_id[kept], crowd[kept], ignored_xyxy[has_area]
-    return Sample(header.path, header.size_hw, *boxes, int((had_area & ~kept).sum()), header.orientation in range(2, 9))
+    return Sample(
+        header.path,
+        header.size_hw,
+        xyxy,
+        class_id,
+        crowd,
+        ignored_xyxy[has_area],
+        boxes_outside=int((had_area & ~kept).sum()),
+        is_turned=header.orientation in range(2, 9),
+        xyxyxyxy=None if corners is None else in_order(corners).astype(np.float32),
+    ).keeping(kept)
 
 
 def _clipped(xyxy: np.ndarray, size_hw: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:

@@ -13,6 +13,7 @@ import numpy as np
 from aeroedge.core.contract import names_in_order
 from aeroedge.core.errors import InputError, require
 from aeroedge.core.files import whole_file
+from aeroedge.core.oriented import bounds_of
 from aeroedge.data.dataset import Dataset, Sample, distinct_names
 from aeroedge.data.formats.labels import (
     Pairs,
@@ -171,14 +172,15 @@ def _look_like_poses(pairs: Pairs) -> bool:
 
 
 def _sample(image: Path, labels: Path | None, class_count: int, has_keypoints: bool) -> Sample:
-    rows: dict[tuple[float, ...], None] = {}  # a line that is repeated counts once
+    rows: dict[tuple[float, ...], None] = {}  # class id, then four corners. A line that is repeated counts once.
+    is_oriented = False
     for place, (class_id, *values) in number_rows(labels, _NEEDED):
         values = values[:4] if has_keypoints else values
         if len(values) == 4 and min(values[2:]) >= 0:
             x, y, width, height = values
-            corners = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+            x1, y1, x2, y2 = x - width / 2, y - height / 2, x + width / 2, y + height / 2
         elif len(values) >= 6 and len(values) % 2 == 0:  # an outline, or the corners of a turned box
-            corners = min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
+            x1, y1, x2, y2 = min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
         else:
             raise InputError(f"{place} has {len(values) + 1} numbers or a negative size. It must be {_NEEDED}.")
         if not -_OVERHANG <= min(values) <= max(values) <= 1 + _OVERHANG:
@@ -187,9 +189,12 @@ def _sample(image: Path, labels: Path | None, class_count: int, has_keypoints: b
             raise InputError(
                 f"{place} has class {class_id:g}, and the names cover 0 to {class_count - 1}. Mend either."
             )
+        is_oriented |= len(values) == 8
+        corners = values if len(values) == 8 else (x1, y1, x2, y1, x2, y2, x1, y2)
         rows[(class_id, *corners)] = None
-    header, table = read_header(image), np.array(list(rows)).reshape(-1, 5)
-    return make_sample(header, table[:, 1:] * (header.size_hw[::-1] * 2), table[:, 0])
+    header, table = read_header(image), np.array(list(rows)).reshape(-1, 9)
+    corners_px = table[:, 1:].reshape(-1, 4, 2) * header.size_hw[::-1]
+    return make_sample(header, bounds_of(corners_px), table[:, 0], corners=corners_px if is_oriented else None)
 
 
 def write_labels(path: Path, xyxy: np.ndarray, class_id: np.ndarray, size_hw: tuple[int, int]) -> None:

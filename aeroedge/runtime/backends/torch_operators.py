@@ -1,4 +1,4 @@
-"""ONNX opset 19 operators in PyTorch: those that convolutional detectors use. Keyword names are ONNX's."""
+"""ONNX opset 19 operators in PyTorch: those that detectors use. Keyword names are ONNX's."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,7 +27,10 @@ def _padding(pads: Ints | None, auto_pad: bytes, axes: int) -> list[int]:
 
 def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **a: Any) -> Tensor:
     conv = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}[x.ndim]
-    padding = _padding(a.get("pads"), a.get("auto_pad", b"NOTSET"), x.ndim - 2)
+    axes, pads = x.ndim - 2, a.get("pads")
+    if pads and pads[:axes] != pads[axes:]:  # PyTorch's convolutions pad both ends alike
+        x, pads = _pad(x, [0, 0, *pads[:axes], 0, 0, *pads[axes:]]), None
+    padding = _padding(pads, a.get("auto_pad", b"NOTSET"), axes)
     return conv(x, weight, bias, a.get("strides", 1), padding, a.get("dilations", 1), a.get("group", 1))
 
 
@@ -83,6 +86,11 @@ def _gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     return picked.reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
 
+def _grid_sample(x: Tensor, grid: Tensor, **a: Any) -> Tensor:
+    mode, padding = a.get("mode", b"bilinear").decode(), a.get("padding_mode", b"zeros").decode()
+    return F.grid_sample(x, grid, mode, padding, bool(a.get("align_corners")))
+
+
 def _gemm(x: Tensor, y: Tensor, bias: Tensor | float = 0.0, **a: Any) -> Tensor:
     product = (x.T if a.get("transA") else x) @ (y.T if a.get("transB") else y)
     return a.get("alpha", 1.0) * product + a.get("beta", 1.0) * bias
@@ -117,7 +125,7 @@ PLAIN_INPUTS = {
     **dict.fromkeys(
         ["Clip", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "TopK", "Unsqueeze"], 1
     ),
-    **dict.fromkeys(["ReduceMax", "ReduceMean", "ReduceSum"], 1),
+    **dict.fromkeys(["ReduceMax", "ReduceMean", "ReduceSum", "Tile"], 1),
 }
 
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -138,9 +146,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape)),
     "Flatten": lambda x, axis=1: x.reshape(x.shape[:axis].numel(), -1),
     "Gather": _gather,
+    "GatherElements": lambda x, indices, axis=0: x.gather(axis, indices % x.shape[axis]),
     "Gemm": _gemm,
     "GlobalAveragePool": lambda x: x.mean(list(range(2, x.ndim)), keepdim=True),
     "Greater": torch.gt,
+    "GridSample": _grid_sample,
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
     "HardSwish": F.hardswish,
     "Identity": lambda x: x,
@@ -174,6 +184,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Squeeze": lambda x, axes=None: x.squeeze(axes) if axes else x.squeeze(),
     "Sub": torch.sub,
     "Tanh": torch.tanh,
+    "Tile": torch.tile,
     "TopK": lambda x, k, axis=-1, largest=1, **_: tuple(x.topk(k[0], axis, bool(largest))),
     "Transpose": lambda x, perm=None: x.permute(perm or list(reversed(range(x.ndim)))),
     "Unsqueeze": _unsqueeze,

@@ -13,13 +13,13 @@ from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS, Contract
 from aeroedge.runtime.backends.base import DeviceNetwork
 from aeroedge.runtime.cuda.driver import call, new_waiter
 from aeroedge.runtime.cuda.job import JOB_BYTES
-from aeroedge.runtime.cuda.mailboxes import BOX, RESULTS_AT, SUMMARY_AT, Mailboxes
+from aeroedge.runtime.cuda.mailboxes import RESULTS_AT, SUMMARY_AT, Mailboxes, box_dtype
 from aeroedge.runtime.cuda.memory import device_memory, tensor_memory
-from aeroedge.runtime.cuda.program import Program
+from aeroedge.runtime.cuda.program import Argument, Program
 from aeroedge.runtime.cuda.replay import Replay
 from aeroedge.runtime.decode import DecodeOptions
 
-_KEY_BYTES = 8
+_KEY_BYTES, _FLAG_BYTES = 8, 4
 _BLOCK, _LONE_BLOCK = 128, 512  # threads; the second is for the kernels that run as a single block
 _MOST_TILES = 16  # in one launch
 
@@ -48,7 +48,7 @@ class FrameGraph:
         options: DecodeOptions,
     ) -> None:
         self._owner, self._stream = owner, stream
-        self.mailboxes = Mailboxes(context, most_jobs(contract), contract.batch, contract.input, options.max_detections)
+        self.mailboxes = Mailboxes(context, most_jobs(contract), contract, options.max_detections)
         tensors = tensor_memory(owner, contract)
         self._places = []
         for place in range(contract.batch):
@@ -107,7 +107,7 @@ def _place_in_batch(
             cells.nbytes,
             most_keys * _KEY_BYTES,
             most_sorted * _KEY_BYTES,
-            most_sorted * BOX.itemsize,
+            most_sorted * box_dtype(head).itemsize,
         )
     )
     call(cu.cuMemcpyHtoDAsync, grid.value, cells.ctypes.data, cells.nbytes, stream)
@@ -115,27 +115,33 @@ def _place_in_batch(
 
     sizes = c_int(len(head.class_names)), c_int(head.cell_count)
     limit, needs_nms = c_int(most_sorted), c_int(head.needs_nms)
-    nms = needs_nms, c_float(options.iou), c_int(options.max_detections)
-    choosing = c_float(float(options.min_logit)), needs_nms, c_int(bool(head.sparse))
-    box_format = c_int(head.bins), c_int(head.lists_cells)
+    nms = needs_nms, c_float(options.iou_for(head)), c_int(head.class_blind)
+    max_detections = c_int(options.max_detections)
+    choosing = c_float(float(options.min_logit)), needs_nms, c_int(head.is_sparse)
+    box_format = c_int(head.bins), c_int(head.box_rows if head.lists_cells else 0)
+    sorting = (job, keys, best_keys, limit, *logits, *distances, *box_format, grid, *sizes, boxes)
     kernel = partial(program.launcher, stream=stream)
     preprocess = kernel("preprocess", height * width, _BLOCK, (job, c_int(height), c_int(width), *images))
     decode = [
         kernel("select_candidates", head.cell_count, _BLOCK, (job, *logits, *sizes, *choosing, keys)),
         kernel("keep_best", _LONE_BLOCK, _LONE_BLOCK, (job, keys, limit, best_keys)),
-        kernel(
-            "sort_and_decode",
-            most_sorted,
-            _BLOCK,
-            (job, keys, best_keys, limit, *logits, *distances, *box_format, grid, *sizes, boxes),
-        ),
     ]
+    finishing: tuple[Argument, ...]
+    if head.is_oriented:
+        is_kept = pointer(device_memory(owner, most_sorted * _FLAG_BYTES))
+        decode.append(kernel("sort_and_turn", most_sorted, _BLOCK, (*sorting, c_int(head.angle == "logit"))))
+        decode.append(kernel("suppress_oriented", most_sorted, _BLOCK, (job, boxes, limit, *nms, is_kept)))
+        finish = partial(kernel, "finish_oriented", most_sorted + 1, _BLOCK)
+        finishing = job, boxes, limit, is_kept, max_detections
+    else:
+        decode.append(kernel("sort_and_decode", most_sorted, _BLOCK, sorting))
+        finish = partial(kernel, "finish", _LONE_BLOCK, _LONE_BLOCK)
+        finishing = job, boxes, limit, *nms, max_detections
 
     def steps_for(mailbox_on_host: int, mailbox_on_gpu: int) -> tuple[Steps, Steps]:
         # Every thread reads the job, and the GPU does not cache mapped memory: so it gets a copy of its own.
         upload = partial(call, cu.cuMemcpyHtoDAsync, job.value, mailbox_on_host, JOB_BYTES, stream)
         results = pointer(mailbox_on_gpu + SUMMARY_AT), pointer(mailbox_on_gpu + RESULTS_AT)
-        finish = kernel("finish", _LONE_BLOCK, _LONE_BLOCK, (job, boxes, limit, *nms, *results))
-        return [upload, preprocess], [*decode, finish]
+        return [upload, preprocess], [*decode, finish((*finishing, *results))]
 
     return steps_for

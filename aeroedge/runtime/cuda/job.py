@@ -7,7 +7,7 @@ import numpy as np
 
 from aeroedge.core.contract import InputSpec
 from aeroedge.core.frame import CHANNELS, MATRIX_UNIT, MAX_SIDE, Frame, plane_shapes, yuv_to_rgb
-from aeroedge.core.letterbox import Letterbox, fit
+from aeroedge.core.letterbox import Letterbox
 from aeroedge.runtime.cuda.arrays import View
 
 _CHANNELS = struct.Struct("<" + "Qii" * 3)
@@ -24,7 +24,8 @@ def pack_job(spec: InputSpec, frame: Frame, views: list[View]) -> bytes:
         view = views[plane]
         channels += (view.address + position * view.strides[-1], view.strides[0], view.strides[1])
     colours = (frame.matrix, frame.full_range) if frame.is_yuv else None
-    box = fit(views[0].shape[:2], spec.size_hw)
+    height, width = views[0].shape[:2]
+    box = spec.letterbox((height, width))
     return _CHANNELS.pack(*channels) + _settings(spec, box, views[-1].shape[:2], colours)
 
 
@@ -45,7 +46,7 @@ def pack_region_jobs(spec: InputSpec, frame: Frame, views: list[View], regions: 
     for size in sizes.tolist():  # there are few: the frame's, a tile's, and a pixel less at an odd edge
         size_hw = divmod(size, _PAST_ANY_SIDE)
         chroma_hw = plane_shapes(frame.pixel_format, size_hw)[-1][:2]
-        settings.append(_settings(spec, fit(size_hw, spec.size_hw), chroma_hw, colours))
+        settings.append(_settings(spec, spec.letterbox(size_hw), chroma_hw, colours))
     jobs["settings"] = np.frombuffer(b"".join(settings), _JOB["settings"])[size_of_region]
     return jobs.tobytes()
 

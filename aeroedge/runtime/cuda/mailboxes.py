@@ -2,27 +2,39 @@
 
 import numpy as np
 
-from aeroedge.core.contract import InputSpec
+from aeroedge.core.contract import Contract, Head
 from aeroedge.core.detections import Detections
 from aeroedge.runtime.backends.base import RegionBoxes
 from aeroedge.runtime.cuda.job import JOB_BYTES, pack_blank_job
 from aeroedge.runtime.cuda.memory import PinnedMemory
 from aeroedge.runtime.decode import is_visible, to_detections
 
-BOX = np.dtype([("xyxy", np.float32, 4), ("logit", np.float32), ("class_id", np.int32)])
+_BOX = np.dtype([("xyxy", np.float32, 4), ("logit", np.float32), ("class_id", np.int32)])
+_ORIENTED_BOX = np.dtype([*_BOX.descr, ("corners", np.float32, (4, 2))])
 SUMMARY_AT, RESULTS_AT = 256, 512  # offsets in a mailbox, which starts with the job
 _COUNT, _TRUNCATED, _NOT_FINITE, _OVERFLOWED = range(4)  # the fields of decode.cu's Summary
 
 
+def box_dtype(head: Head) -> np.dtype:
+    """As the kernels write it."""
+    return _ORIENTED_BOX if head.is_oriented else _BOX
+
+
+def _detections_of(boxes: np.ndarray, truncated: bool) -> Detections:
+    corners = None if boxes.itemsize == _BOX.itemsize else boxes["corners"]
+    return to_detections(boxes["xyxy"], boxes["logit"], boxes["class_id"], truncated, corners)
+
+
 class Mailboxes:
-    def __init__(self, context: int, count: int, batch: int, spec: InputSpec, max_detections: int) -> None:
-        self._size_bytes, self._batch = RESULTS_AT + max_detections * BOX.itemsize, batch
+    def __init__(self, context: int, count: int, contract: Contract, max_detections: int) -> None:
+        box = box_dtype(contract.head)
+        self._size_bytes, self._batch = RESULTS_AT + max_detections * box.itemsize, contract.batch
         self._memory = PinnedMemory(context, count * self._size_bytes)
         rows = np.asarray(self._memory).reshape(count, self._size_bytes)
         self._jobs = rows[:, :JOB_BYTES]
         self._summaries = rows[:, SUMMARY_AT : SUMMARY_AT + 16].view(np.int32)
-        self._boxes = rows[:, RESULTS_AT:].view(BOX)
-        self._blank_job = np.frombuffer(pack_blank_job(spec), np.uint8)
+        self._boxes = rows[:, RESULTS_AT:].view(box)
+        self._blank_job = np.frombuffer(pack_blank_job(contract.input), np.uint8)
         self._jobs[:] = self._blank_job
         self._used = 0
 
@@ -52,7 +64,7 @@ class Mailboxes:
         results = []
         for position, summary in enumerate(self._summaries[: self._used].tolist()):
             boxes = self._boxes[position, : summary[_COUNT]]
-            results.append(to_detections(boxes["xyxy"], boxes["logit"], boxes["class_id"], bool(summary[_TRUNCATED])))
+            results.append(_detections_of(boxes, bool(summary[_TRUNCATED])))
         return results
 
     def by_region(self) -> RegionBoxes:
@@ -61,5 +73,5 @@ class Mailboxes:
         counts = summaries[:, _COUNT]
         region, row = (np.arange(counts.max()) < counts[:, None]).nonzero()
         boxes = self._boxes[region, row]
-        found = to_detections(boxes["xyxy"], boxes["logit"], boxes["class_id"], bool(summaries[:, _TRUNCATED].any()))
+        found = _detections_of(boxes, bool(summaries[:, _TRUNCATED].any()))
         return RegionBoxes(found, np.bincount(region[is_visible(boxes["xyxy"])], minlength=self._used))

@@ -15,7 +15,6 @@ import numpy as np
 from aeroedge.core.contract import Contract, InputSpec
 from aeroedge.core.detections import Detections, concatenated
 from aeroedge.core.frame import Frame, PixelFormat, plane_shapes
-from aeroedge.core.letterbox import fit
 from aeroedge.core.notices import warn
 from aeroedge.runtime.backends.base import DeviceNetwork, RegionBoxes
 from aeroedge.runtime.cuda.arrays import View, borrow
@@ -105,7 +104,7 @@ class _Slot:
     def _borrow(self, frame: Frame) -> tuple[list[View], int]:
         """Its planes if they are on the GPU, and its height once resized."""
         views, size_hw = borrow(frame, self._stream)
-        return views, fit(size_hw, self._spec.size_hw).content_hw[0]
+        return views, self._spec.letterbox(size_hw).content_hw[0]
 
     def retire(self) -> None:
         with self._lock:

@@ -18,7 +18,7 @@ Argument = ctypes.c_void_p | ctypes.c_int | ctypes.c_float
 
 def kernel_source() -> str:
     folder = files(__package__) / "kernels"
-    names = ("half.cu", "tensors.cu", "job.cu", "preprocess.cu", "decode.cu")
+    names = ("half.cu", "tensors.cu", "job.cu", "preprocess.cu", "decode.cu", "oriented.cu")
     return "\n".join((folder / name).read_text(encoding="utf-8") for name in names)
 
 

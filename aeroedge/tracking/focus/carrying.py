@@ -7,7 +7,7 @@ import numpy as np
 
 from aeroedge.core.boxes import areas, intersections
 from aeroedge.core.detections import Detections
-from aeroedge.runtime.tiles import EDGE_PX, Merged
+from aeroedge.runtime.tiles import EDGE_PX, PIECE_SHARE, Merged
 from aeroedge.tracking.pairing import Pairs, pair
 from aeroedge.tracking.picture_motion import GroundMotion
 from aeroedge.tracking.sightings import Sightings
@@ -18,7 +18,6 @@ _STRENGTH_TO_SHOW, _STRENGTH_TO_KEEP = 0.7, 0.2
 _MISSES_TO_BE_LOST = 2
 _STANDING_SIZES_PER_S = 0.3  # a lower speed is the detector's jitter
 _SPEED_GAIN, _LONG_GAP_S = 0.6, 0.2  # after a long gap, a track's error is mostly that of its speed
-_PIECE_SHARE = 0.8  # of a cut box, within a larger one
 _IN_PLACE = 0.5  # of an object's size
 _DOUBT_BY_SPEED, _FAST_SIZES_PER_S = 0.3, 2.0
 
@@ -66,8 +65,7 @@ class Carrier:
         tracks, step_s, self.time_s = self.tracks, time_s - self.time_s, time_s
         is_moving = np.abs(tracks.velocity) > _STANDING_SIZES_PER_S * size_px(tracks.sides)
         tracks.centre = ground_motion(tracks.centre + np.where(is_moving, tracks.velocity, 0) * step_s)
-        tracks.velocity *= ground_motion.at_the_middle.factor
-        tracks.sides *= abs(ground_motion.at_the_middle.factor)
+        tracks.turn(ground_motion.at_the_middle.factor)
 
     def doubt_s(self) -> np.ndarray:
         """For each track, the time since its last look, weighted by how likely it is to have gone astray."""
@@ -104,7 +102,7 @@ class Carrier:
         """Tracks that have never been seen whole, and lie within a larger one."""
         xyxy, partial = tracks.xyxy(np.arange(len(tracks))), tracks.is_partial.nonzero()[0]
         area, is_person = areas(xyxy), self._is_person[tracks.class_id]
-        holds_it = intersections(xyxy[partial], xyxy) > _PIECE_SHARE * area[partial, None]  # (partial, tracks)
+        holds_it = intersections(xyxy[partial], xyxy) > PIECE_SHARE * area[partial, None]  # (partial, tracks)
         holds_it &= (area > area[partial, None]) & (is_person == is_person[partial, None]) & tracks.has_passed
         is_piece = np.zeros(len(tracks), bool)
         is_piece[partial] = holds_it.any(axis=1)

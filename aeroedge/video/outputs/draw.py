@@ -32,11 +32,14 @@ def annotate(
     canvas = _Canvas(bgr_copy(as_frame(image)))
     boxes = np.hstack([np.floor(found.xyxy[:, :2]), np.ceil(found.xyxy[:, 2:])]).clip(0).astype(int).tolist()
     are_small = [max(x2 - x1, y2 - y1) < _SMALL_SIDE * canvas.unit for x1, y1, x2, y2 in boxes]
-    originals = [
-        (_area(box), canvas.pixels[_area(box)].copy()) for box, small in zip(boxes, are_small, strict=True) if small
-    ]
     class_ids = found.class_id.tolist()
-    marks = [canvas.mark(box, _colour_bgr(class_id)) for box, class_id in zip(boxes, class_ids, strict=True)]
+    colours = list(map(_colour_bgr, class_ids))
+    corners = found.xyxyxyxy
+    small_areas = [
+        _area(boxes[row]) if corners is None else canvas.area_within(corners[row]) for row in np.flatnonzero(are_small)
+    ]
+    originals = [(area, canvas.pixels[area].copy()) for area in small_areas]
+    marks = list(map(canvas.mark, boxes, colours) if corners is None else map(canvas.mark_oriented, corners, colours))
     if counts:
         canvas.legend(
             [(f"{class_names[one]} {count}", _colour_bgr(one)) for one, count in sorted(counts.items()) if count]
@@ -65,9 +68,31 @@ class _Canvas:
         )
         left, top, right, bottom = x1 - wider, y1 - higher, x2 + wider, y2 + higher
         self._cv2.rectangle(self.pixels, (left, top), (right - 1, bottom - 1), colour, self._line_px)
-        if max(x2 - x1, y2 - y1) < 4 * _SMALL_SIDE * self.unit:  # a large object can spare a corner
+        return self._take((left, top, right, bottom), max(x2 - x1, y2 - y1))
+
+    def mark_oriented(self, corners: np.ndarray, colour: Sequence[int]) -> _Box:
+        """The same around (4, 2) corners. Gives the upright box that holds the frame."""
+        centre, (width, height), degrees = self._cv2.minAreaRect(corners - np.float32(0.5))  # OpenCV's pixel centres
+        size = [max(side, _LEAST_MARKED_SIDE * self.unit) + 3 * self._line_px for side in (width, height)]
+        outline = np.rint(self._cv2.boxPoints((centre, size, degrees))).astype(np.int32)
+        self._cv2.polylines(self.pixels, [outline], True, colour, self._line_px, self._cv2.LINE_AA)
+        return self._take((*outline.min(axis=0).tolist(), *(outline.max(axis=0) + 1).tolist()), max(width, height))
+
+    def area_within(self, corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows and columns of the pixels within (4, 2) corners."""
+        origin = np.floor(corners.min(axis=0)).clip(min=0).astype(int)
+        end = np.minimum(np.ceil(corners.max(axis=0)).astype(int), self.pixels.shape[1::-1])
+        mask = np.zeros((end - origin).clip(min=1)[::-1], np.uint8)
+        self._cv2.fillConvexPoly(mask, np.rint(corners - origin - 0.5).astype(np.int32), 1)
+        rows, columns = mask[: max(end[1] - origin[1], 0), : max(end[0] - origin[0], 0)].nonzero()
+        return rows + origin[1], columns + origin[0]
+
+    def _take(self, mark: _Box, long_side: float) -> _Box:
+        """Keep labels off it. A large object can spare a corner."""
+        left, top, right, bottom = mark
+        if long_side < 4 * _SMALL_SIDE * self.unit:
             self._taken[_area((max(left, 0), max(top, 0), right, bottom))] = True
-        return left, top, right, bottom
+        return mark
 
     def label(self, mark: _Box, texts: Sequence[str], colour: Sequence[int]) -> None:
         """The first of the texts that finds a free place: above, below, or to either side."""

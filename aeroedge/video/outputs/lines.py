@@ -23,6 +23,9 @@ def json_line(stamp: Stamp, found: Detections, class_names: Sequence[str]) -> by
         {"xyxy": xyxy, "confidence": confidence, "class_id": class_id, "class_name": class_names[class_id]}
         for xyxy, confidence, class_id in zip(*(column.tolist() for column in columns), strict=True)
     ]
+    if found.xyxyxyxy is not None:
+        for detection, corners in zip(detections, found.xyxyxyxy.astype(float).round(2).tolist(), strict=True):
+            detection["xyxyxyxy"] = corners
     for name in ("tracker_id", "latitude", "longitude"):
         if (column := getattr(found, name)) is not None:
             for detection, value in zip(detections, column.round(7).tolist(), strict=True):

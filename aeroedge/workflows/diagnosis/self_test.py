@@ -19,7 +19,7 @@ from aeroedge.runtime import machine
 from aeroedge.runtime.backends.select import CPU_BACKENDS
 from aeroedge.runtime.cpu import CpuPipeline
 from aeroedge.runtime.decode import DecodeOptions
-from aeroedge.runtime.detector import DEFAULT_IOU, DEFAULT_MAX_DETECTIONS, Detector
+from aeroedge.runtime.detector import DEFAULT_MAX_DETECTIONS, Detector
 from aeroedge.runtime.tiles import detect_in_tiles
 from aeroedge.video.outputs.pictures import write_image
 from aeroedge.video.sources import live
@@ -27,7 +27,7 @@ from aeroedge.workflows.diagnosis.finding import Checks, Finding
 from aeroedge.workflows.diagnosis.tiny_model import STRIDE, tiny_model
 
 _SIZE_HW, _SPARSE_SIZE_HW, _FRAME_HW = (96, 128), (192, 256), (180, 322)
-_SURE, _UNSURE = 0.5, DecodeOptions(0.4, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS)
+_SURE, _UNSURE = 0.5, DecodeOptions(0.4, None, DEFAULT_MAX_DETECTIONS)
 _LEAST_AGREEMENT, _LEAST_BOXES = 0.97, 10
 _REPORT_IT = "Send the report file to the project."
 _PATTERN = "gst:videotestsrc num-buffers=1 pattern=snow ! video/x-raw,format=NV12,width=160,height=120"

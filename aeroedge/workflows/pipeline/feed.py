@@ -27,7 +27,7 @@ from aeroedge.workflows.pipeline.selection import Confidence, Selection
 @dataclass(frozen=True)
 class DetectorOptions:
     engine: str | Path
-    iou: float
+    iou: float | None
     max_detections: int
     backend: Backend | None
     tile: bool | None

@@ -12,7 +12,7 @@ from aeroedge.core.errors import InputError
 from aeroedge.core.prepared import Backend
 from aeroedge.core.progress import Progress, silent
 from aeroedge.flight.camera import Camera, read_camera
-from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, DEFAULT_IOU, DEFAULT_MAX_DETECTIONS
+from aeroedge.runtime.detector import DEFAULT_MAX_DETECTIONS
 from aeroedge.tracking.focus.focus import Passes, check_passes
 from aeroedge.video.addresses import is_camera
 from aeroedge.video.outputs.background import Writer
@@ -62,8 +62,8 @@ class Pipeline:
         *,
         name: str | None = None,
         classes: str | Sequence[str] | None = None,
-        confidence: Confidence = DEFAULT_CONFIDENCE,
-        iou: float = DEFAULT_IOU,
+        confidence: Confidence = None,
+        iou: float | None = None,
         max_detections: int = DEFAULT_MAX_DETECTIONS,
         backend: Backend | None = None,
         tile: bool | None = None,

@@ -75,14 +75,14 @@ class Run:
         elif plan.gives_objects and not feed.is_video:
             locator = _locator_of_photos(feed)
         engine = ready_engine(options.engine, options.backend, self._progress)
-        class_names = EngineFolder.open(engine).manifest.contract.head.class_names
-        selection = Selection(class_names, feed.classes, feed.confidence)
+        head = EngineFolder.open(engine).manifest.contract.head
+        selection = Selection(head, feed.classes, feed.confidence)
         # Files that take turns share a detector. Cameras do not, so that neither waits for the other's frame.
         key = options, (threshold := feed.detector_threshold(selection)), None if feed.files else feed.name
         if key not in self._detectors:
             chosen = {name: value for name, value in vars(options).items() if name != "engine"}
             self._detectors[key] = owner.enter_context(Detector(engine, confidence=threshold, **chosen))
-        ledger = Ledger(feed.name, class_names, self._ids, plan.keeps_crops)
+        ledger = Ledger(feed.name, head.class_names, self._ids, plan.keeps_crops)
         return _Lane(feed, self._detectors[key], selection, locator, ledger)
 
     def _must_end(self) -> bool:

@@ -5,22 +5,25 @@ from dataclasses import replace
 
 import numpy as np
 
+from aeroedge.core.contract import Head
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import InputError
 from aeroedge.data.dataset import ids_by_name
 from aeroedge.runtime.decode import check_share
-from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
+from aeroedge.runtime.detector import default_confidence
 
-Confidence = float | Mapping[str, float]
+Confidence = float | Mapping[str, float] | None  # None for the model's own
 OTHERS = "*"  # as a key of Confidence: every class that is not named
 
 
 class Selection:
-    def __init__(self, class_names: Sequence[str], classes: str | Sequence[str] | None, confidence: Confidence) -> None:
-        named = dict(confidence) if isinstance(confidence, Mapping) else {OTHERS: confidence}
+    def __init__(self, head: Head, classes: str | Sequence[str] | None, confidence: Confidence) -> None:
+        class_names, named = head.class_names, {OTHERS: default_confidence(head)}
+        if confidence is not None:
+            named |= dict(confidence) if isinstance(confidence, Mapping) else {OTHERS: confidence}
         for value in named.values():
             check_share("confidence", value)
-        self.thresholds = np.full(len(class_names), named.pop(OTHERS, DEFAULT_CONFIDENCE), float)
+        self.thresholds = np.full(len(class_names), named.pop(OTHERS), float)
         self.thresholds[_ids_of(list(named), class_names)] = list(named.values())
         wanted = class_names if classes is None else [classes] if isinstance(classes, str) else classes
         if not wanted:

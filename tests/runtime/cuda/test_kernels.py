@@ -7,7 +7,6 @@ import pytest
 
 from aeroedge import EngineError, Frame
 from aeroedge.core.contract import Contract, Head, InputSpec
-from aeroedge.core.letterbox import fit
 from aeroedge.runtime.decode import DecodeOptions, Decoder
 from aeroedge.runtime.preprocess import Preprocessor
 from tests.support.pictures import assert_same, noise_frame
@@ -59,9 +58,9 @@ class ScriptedNetwork:
         self.tensors = {}
 
 
-def contract_of(spec, classes=3, needs_nms=True, strides=(8, 16)):
+def contract_of(spec, classes=3, needs_nms=True, strides=(8, 16), **head):
     cells = sum((spec.size_hw[0] // stride) * (spec.size_hw[1] // stride) for stride in strides)
-    return Contract(spec, Head(("object",) * classes, cells, strides, needs_nms))
+    return Contract(spec, Head(("object",) * classes, cells, strides, needs_nms, **head))
 
 
 def open_scripted(owner, device, contract, options):
@@ -99,6 +98,18 @@ def test_pitched_planes_are_read_by_their_own_pitch(owner, device, pixel_format)
     assert level_differences(network, pipeline, spec, Frame(tuple(pitched), pixel_format), frame).max() <= 1.001
 
 
+@pytest.mark.parametrize("placement", ["corner", "stretch"])
+def test_other_placements_fill_the_input_and_map_boxes_back_as_on_the_cpu(owner, device, placement):
+    rng, spec = np.random.default_rng(4), InputSpec((64, 96), placement=placement)
+    contract, options = contract_of(spec, class_blind=True, iou=0.3), DecodeOptions(0.25, None, 100)
+    network, pipeline = open_scripted(owner, device, contract, options)
+    network.tensors["logits"][:] = rng.normal(-1, 2, network.tensors["logits"].shape)
+    for size_hw in [(90, 160), (192, 100), (64, 288)]:
+        frame = noise_frame(rng, "nv12", size_hw)
+        assert level_differences(network, pipeline, spec, frame, frame).max() <= 1.001
+        assert len(decode_both_ways(network, pipeline, contract, options, size_hw)) > 5
+
+
 def test_cropped_and_flipped_views_of_a_lent_frame(owner, device):
     spec = InputSpec((64, 96))
     network, pipeline = open_scripted(owner, device, contract_of(spec), DecodeOptions(0.25, 0.7, 10))
@@ -110,7 +121,7 @@ def test_cropped_and_flipped_views_of_a_lent_frame(owner, device):
 
 def decode_both_ways(network, pipeline, contract, options, frame_hw):
     logits, distances = network.tensors["logits"][0], network.tensors["distances"][0]
-    expected = Decoder(contract, options)(logits, distances, fit(frame_hw, contract.input.size_hw))
+    expected = Decoder(contract, options)(logits, distances, contract.input.letterbox(frame_hw))
     assert_same(pipeline.submit(Frame((np.zeros((*frame_hw, 3), np.uint8),)))()[0], expected)
     return expected
 
@@ -131,6 +142,29 @@ def test_decoding_gives_the_same_boxes_in_the_same_order(owner, device, needs_nm
         distances[:] = rng.uniform(-0.3, 3, distances.shape).round(decimals)
         counts.append(len(decode_both_ways(network, pipeline, contract, options, frame_hw)))
     assert max(counts) >= min(max_detections // 2, 100)
+
+
+@pytest.mark.parametrize(
+    ("head", "max_detections"),
+    [
+        ({"angle": "logit", "bins": 4}, 4096),
+        ({"angle": "radians", "class_blind": True}, 30),
+        ({"angle": "radians", "needs_nms": False}, 100),
+    ],
+)
+def test_oriented_decoding_gives_the_same_boxes_in_the_same_order(owner, device, head, max_detections):
+    rng = np.random.default_rng(5)
+    contract, options = contract_of(InputSpec((160, 224)), **head), DecodeOptions(0.25, 0.4, max_detections)
+    network, pipeline = open_scripted(owner, device, contract, options)
+    logits, distances = network.tensors["logits"][0], network.tensors["distances"][0]
+    for mean, frame_hw in [(-30, (90, 160)), (-5, (333, 217)), (0, (160, 224))]:
+        logits[:], distances[:] = rng.normal(mean, 2, logits.shape), rng.uniform(0, 3, distances.shape)
+        expected = Decoder(contract, options)(logits, distances, contract.input.letterbox(frame_hw))
+        (found,) = pipeline.submit(Frame((np.zeros((*frame_hw, 3), np.uint8),)))()
+        assert (found.confidence.tolist(), found.truncated) == (expected.confidence.tolist(), expected.truncated)
+        np.testing.assert_allclose(found.xyxyxyxy, expected.xyxyxyxy, atol=1e-3)
+        np.testing.assert_allclose(found.xyxy, expected.xyxy, atol=1e-3)
+    assert 30 <= len(found) < contract.head.cell_count / 2
 
 
 @pytest.mark.parametrize(("left_out", "truncated"), [(-1.2, False), (-1.0, True)])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from aeroedge import Detector, DeviceError, EngineError, Frame, InputError, ModelOptions, build_engine, open_source
-from tests.support import models
+from tests.support import families, models
 from tests.support.pictures import assert_close, assert_same, noise_frame, scene
 
 cu = pytest.importorskip("cuda.bindings.driver")
@@ -82,6 +82,18 @@ def test_a_sparse_head_gives_the_dense_heads_boxes(gpu_backend, frames_folder, p
         for frame, found in on_gpu.stream(frames):
             assert len(found) > sum(sparse.manifest.contract.head.sparse)
             assert_close(found, on_cpu(frame))
+
+
+@pytest.mark.parametrize("family", ["yolox", "oriented", "detr"])
+def test_other_families_give_the_cpus_boxes_in_tiles(gpu, gpu_backend, family):
+    if gpu and (gpu_backend == "tensorrt") != gpu.integrated:
+        pytest.skip("each simulated GPU tries one backend")
+    model = families.save("model.onnx", family)
+    engine = build_engine(model, backend=gpu_backend, precision="fp32").path
+    with Detector(engine, tile=True) as on_gpu, Detector(engine, tile=True, backend="onnxruntime") as on_cpu:
+        found, expected = on_gpu(scene(0, (120, 200))), on_cpu(scene(0, (120, 200)))
+    assert_close(found, expected)
+    assert (found.xyxyxyxy is not None) == (family == "oriented")
 
 
 def test_streaming_keeps_order_and_two_buffers_are_enough(detector, assert_as_on_cpu):

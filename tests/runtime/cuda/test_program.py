@@ -22,7 +22,14 @@ def test_nvrtc_compiles_every_kernel(capability):
     cubin = compile_cubin(capability)
     assert cubin.startswith(b"\x7fELF")
     assert int(capability.replace(".", "")) in cubin[48:50]  # the ELF flags hold the architecture
-    for kernel in (b"preprocess", b"select_candidates", b"keep_best", b"sort_and_decode", b"finish"):
+    for kernel in (
+        b"preprocess",
+        b"select_candidates",
+        b"keep_best",
+        b"sort_and_decode",
+        b"finish",
+        b"suppress_oriented",
+    ):
         assert b".text." + kernel in cubin
 
 

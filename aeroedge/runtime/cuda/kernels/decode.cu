@@ -109,37 +109,50 @@ __device__ float distance_to(const Column& column, int side, int bins) {
     return weighted / total;
 }
 
-// One thread a candidate: its place is the number of better keys. `grid` is (3, cells): centre x, centre y, stride.
+// A cell's centre in strides, and its stride.
+struct Cell {
+    float x, y, stride;
+};
+
+// `grid` is (3, cells). A head that lists its cells has them in three rows of the distances, from `listed_at` on.
+__device__ Cell cell_of(const Column& column, int listed_at, const float* grid) {
+    if (!listed_at) return {grid[column.cell], grid[column.cells + column.cell], grid[2 * column.cells + column.cell]};
+    return {row_of(column, listed_at) + 0.5f, row_of(column, listed_at + 1) + 0.5f, row_of(column, listed_at + 2)};
+}
+
+// A candidate's place is the number of better keys.
+__device__ int place_of(Key key, const Key* keys, int count) {
+    int place = 0;
+    for (int i = 0; i < count; i++) place += keys[i] > key;
+    return place;
+}
+
+// One thread a candidate.
 extern "C" __global__ void sort_and_decode(Job* job, const Key* __restrict__ all_keys,
                                            const Key* __restrict__ best_keys, int limit,
                                            const void* __restrict__ logits, int logits_are_half,
                                            const void* __restrict__ distances, int distances_are_half, int bins,
-                                           int lists_cells, const float* __restrict__ grid, int classes, int cells,
+                                           int listed_at, const float* __restrict__ grid, int classes, int cells,
                                            Box* __restrict__ sorted) {
     int candidate = blockIdx.x * blockDim.x + threadIdx.x, count = min(job->candidates, limit);
     if (candidate >= count) return;
     const Key* keys = job->candidates > limit ? best_keys : all_keys;
-    Key key = keys[candidate];
-    int place = 0;
-    for (int i = 0; i < count; i++) place += keys[i] > key;
-    unsigned index = ~(unsigned)key;
-    int cell = index / classes, class_id = index % classes;
-    Column column = {distances, distances_are_half, cells, cell};
-    float x = lists_cells ? row_of(column, 4 * bins) + 0.5f : grid[cell];
-    float y = lists_cells ? row_of(column, 4 * bins + 1) + 0.5f : grid[cells + cell];
-    float stride = lists_cells ? row_of(column, 4 * bins + 2) : grid[2 * cells + cell];
-    Box box = {(x - distance_to(column, 0, bins)) * stride,
-               (y - distance_to(column, 1, bins)) * stride,
-               (x + distance_to(column, 2, bins)) * stride,
-               (y + distance_to(column, 3, bins)) * stride,
-               load(logits, logits_are_half, (long long)class_id * cells + cell),
+    unsigned index = ~(unsigned)keys[candidate];
+    int class_id = index % classes;
+    Column column = {distances, distances_are_half, cells, (int)(index / classes)};
+    Cell cell = cell_of(column, listed_at, grid);
+    Box box = {(cell.x - distance_to(column, 0, bins)) * cell.stride,
+               (cell.y - distance_to(column, 1, bins)) * cell.stride,
+               (cell.x + distance_to(column, 2, bins)) * cell.stride,
+               (cell.y + distance_to(column, 3, bins)) * cell.stride,
+               load(logits, logits_are_half, (long long)class_id * cells + column.cell),
                class_id};
     if (!(is_finite(box.x1) && is_finite(box.y1) && is_finite(box.x2) && is_finite(box.y2))) job->not_finite = 1;
-    sorted[place] = box;
+    sorted[place_of(keys[candidate], keys, count)] = box;
 }
 
-__device__ bool overlaps(const Box& a, const Box& b, float iou) {
-    if (a.class_id != b.class_id) return false;
+__device__ bool overlaps(const Box& a, const Box& b, float iou, int class_blind) {
+    if (a.class_id != b.class_id && !class_blind) return false;
     float width = fminf(a.x2, b.x2) - fmaxf(a.x1, b.x1), height = fminf(a.y2, b.y2) - fmaxf(a.y1, b.y1);
     float shared = fmaxf(width, 0.0f) * fmaxf(height, 0.0f);
     float areas = (a.x2 - a.x1) * (a.y2 - a.y1) + (b.x2 - b.x1) * (b.y2 - b.y1);
@@ -148,7 +161,7 @@ __device__ bool overlaps(const Box& a, const Box& b, float iou) {
 
 // Greedy NMS by one block, 32 boxes at a time. Survivors move to the front of `boxes`; returns how many there are,
 // or some number over `limit` as soon as it passes that.
-__device__ int suppress(Box* boxes, int count, float iou, int limit) {
+__device__ int suppress(Box* boxes, int count, float iou, int class_blind, int limit) {
     __shared__ Box chunk[32];
     __shared__ unsigned beaten, beats[32];  // a bit for each box of the chunk
     int mine = threadIdx.x % 32, team = threadIdx.x / 32, teams = blockDim.x / 32, kept = 0;
@@ -163,9 +176,9 @@ __device__ int suppress(Box* boxes, int count, float iou, int limit) {
         if (mine < size) {
             Box box = chunk[mine];
             for (int i = team; i < kept; i += teams)
-                if (overlaps(boxes[i], box, iou)) atomicOr(&beaten, 1u << mine);
+                if (overlaps(boxes[i], box, iou, class_blind)) atomicOr(&beaten, 1u << mine);
             for (int i = team; i < mine; i += teams)
-                if (overlaps(chunk[i], box, iou)) atomicOr(&beats[i], 1u << mine);
+                if (overlaps(chunk[i], box, iou, class_blind)) atomicOr(&beats[i], 1u << mine);
         }
         __syncthreads();
         if (threadIdx.x == 0) {
@@ -187,20 +200,26 @@ __device__ float to_frame(float value, int pad, float scale, int size) {
     return fminf(fmaxf((value - (float)pad) * scale, 0.0f), (float)size);
 }
 
-// One block, of a multiple of 32 threads. `summary` and `results` are host memory: written once, never read.
-extern "C" __global__ void finish(const Job* job, Box* sorted, int limit, int needs_nms, float iou, int max_detections,
-                                  Summary* summary, Box* results) {
-    int count = min(job->candidates, limit);
-    if (needs_nms) count = suppress(sorted, count, iou, max_detections);
-    for (int i = threadIdx.x; i < min(count, max_detections); i += blockDim.x) {
-        Box box = sorted[i];
-        results[i] = {to_frame(box.x1, job->left, job->to_frame_x, job->frame_w),
-                      to_frame(box.y1, job->top, job->to_frame_y, job->frame_h),
-                      to_frame(box.x2, job->left, job->to_frame_x, job->frame_w),
-                      to_frame(box.y2, job->top, job->to_frame_y, job->frame_h),
-                      box.logit,
-                      box.class_id};
-    }
+__device__ Box in_frame(const Box& box, const Job* job) {
+    return {to_frame(box.x1, job->left, job->to_frame_x, job->frame_w),
+            to_frame(box.y1, job->top, job->to_frame_y, job->frame_h),
+            to_frame(box.x2, job->left, job->to_frame_x, job->frame_w),
+            to_frame(box.y2, job->top, job->to_frame_y, job->frame_h),
+            box.logit,
+            box.class_id};
+}
+
+// `count` boxes are left of the best `limit` candidates.
+__device__ Summary summary_of(const Job* job, int count, int limit, int max_detections) {
     bool truncated = job->overflowed || job->candidates > limit || count > max_detections;
-    if (threadIdx.x == 0) *summary = {min(count, max_detections), truncated, job->not_finite, job->overflowed};
+    return {min(count, max_detections), truncated, job->not_finite, job->overflowed};
+}
+
+// One block, of a multiple of 32 threads. `summary` and `results` are host memory: written once, never read.
+extern "C" __global__ void finish(const Job* job, Box* sorted, int limit, int needs_nms, float iou, int class_blind,
+                                  int max_detections, Summary* summary, Box* results) {
+    int count = min(job->candidates, limit);
+    if (needs_nms) count = suppress(sorted, count, iou, class_blind, max_detections);
+    for (int i = threadIdx.x; i < min(count, max_detections); i += blockDim.x) results[i] = in_frame(sorted[i], job);
+    if (threadIdx.x == 0) *summary = summary_of(job, count, limit, max_detections);
 }
