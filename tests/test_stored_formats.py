@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from aeroedge import Detections, Detector, Result, benchmark_engines, build_engine, inspect_engine
+from aeroedge.core.contract import Head
 from aeroedge.core.layer_report import read_layer_report
 from aeroedge.core.manifest import EngineFolder
 from aeroedge.core.stamp import Stamp
@@ -27,7 +28,7 @@ STORED = Path(__file__).parent / "stored"
 ENGINE = STORED / "engine-v1"
 
 
-@pytest.mark.parametrize("folder", [ENGINE, STORED / "engine-v2", STORED / "engine-v3", STORED / "engine-v4"])
+@pytest.mark.parametrize("folder", [STORED / f"engine-v{version}" for version in range(1, 6)])
 def test_a_manifest_is_read_whole(folder):
     stored = json.loads((folder / "manifest.json").read_text())
     assert holds(json.loads(msgspec.json.encode(inspect_engine(folder))), stored)
@@ -54,6 +55,19 @@ def test_a_version_4_folder_runs_and_rebuilds_from_its_request_and_its_gated_gra
     assert_close(Detector(stored.path, backend="onnxruntime")(scene()), Detector("rebuilt")(scene()))
     layers = json.loads(stored.file("layers.json").read_text())
     assert layers.items() <= json.loads(msgspec.json.encode(read_layer_report(stored))).items()
+
+
+def test_a_version_5_folder_runs_and_rebuilds_with_its_familys_settings():
+    stored, rebuilt = Detector(STORED / "engine-v5"), Detector(build_engine(STORED / "engine-v5", "rebuilt").path)
+    assert rebuilt.manifest.contract == stored.manifest.contract
+    assert (stored.manifest.contract.input.placement, stored.iou) == ("corner", 0.45)
+    assert_close(rebuilt(scene()), stored(scene()))
+
+
+def test_a_head_that_was_stored_with_no_kind_has_its_own():
+    assert [inspect_engine(STORED / f"engine-v{n}").contract.head.kind for n in (1, 2)] == ["grid", "sparse"]
+    own_decoding = '{"class_names": ["car"], "cell_count": 9, "strides": [], "needs_nms": true}'
+    assert msgspec.json.decode(own_decoding, type=Head).kind == "boxes"
 
 
 @pytest.mark.parametrize("calibration", [None, STORED / "table-v1.cache"])

@@ -20,7 +20,7 @@ from aeroedge.compiler.int8.table import CalibrationTable
 from aeroedge.compiler.rewrites import sparse_head
 from aeroedge.compiler.rewrites.batch import to_batch
 from aeroedge.compiler.rewrites.exactness import check_exact
-from aeroedge.compiler.rewrites.fp16 import layers_out_of_range, to_float16, variance_layers
+from aeroedge.compiler.rewrites.fp16 import layers_out_of_range, to_float16, layers_that_may_overflow
 from aeroedge.compiler.rewrites.raw_head import with_raw_head
 from aeroedge.compiler.rewrites.splits import without_splits
 from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS, Contract
@@ -122,7 +122,7 @@ class GraphMaker:
 
     def _fp16_choices(self, graph: graphs.Graph, contract: Contract) -> tuple[tuple[str, ...], set[str]]:
         """The input and outputs that are FP16, and the layers that are not. Decoding stays FP32: it may give pixels."""
-        keep_fp32, half_ends = {*self._out_of_range, *variance_layers(graph)}, []
+        keep_fp32, half_ends = {*self._out_of_range, *layers_that_may_overflow(graph)}, []
         if keep_fp32.isdisjoint(node.name for node in graph.inputs[0].outputs):
             half_ends.append(IMAGES)
         head = contract.head

@@ -74,7 +74,7 @@ def our_rows(source, images):
     [
         *((family, None, {}, {}) for family in [*ON_A_GRID, "detr"]),
         *((family, "deepstream", {}, {"classes": 2}) for family in ("yolov5", "yolox", "yolov6", "yolov8")),
-        *((family, None, {}, {"classes": 4}) for family in ("yolox", "yolov6", "detr")),
+        *((family, None, {}, {"classes": 4}) for family in ("yolox", "yolov6", "damo", "detr")),
         *((family, None, {}, {"classes": 1}) for family in ("yolox", "oriented", "detr")),
         ("yolov5", "nms", {}, {}),
         ("yolov5", "plugin", {}, {}),
@@ -214,6 +214,9 @@ def test_queries_are_checked_by_matching():
 def test_a_query_head_builds_in_fp16_and_is_calibrated_in_spite_of_its_infinite_anchors(backend, frames_folder):
     model = families.save("model.onnx", "detr", has_postprocessor=True)
     half = build_engine(model, backend=backend, precision="fp16", calibration=frames_folder, max_frames=2)
+    graph = graphs.to_graph(onnx.load(half.path / "model.onnx"))
+    odds = [node.inputs[0] for node in graph.nodes if node.op == "Log"]
+    assert [tensor.dtype for tensor in odds] == [np.float32], "a box as large as the picture would overflow"
     assert_close(Detector(half.path)(scene()), Detector(build_engine(model, "float").path)(scene()), share=0.8)
 
 

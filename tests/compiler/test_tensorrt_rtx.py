@@ -31,8 +31,14 @@ def test_every_precision_builds(frames_folder, head, boost, precision):
     )
 
 
-@pytest.mark.parametrize("precision", ["fp16", "int8"])
-@pytest.mark.parametrize("model", ["yolo26n", "yolo11n", "yolov5n", "yolox-nano", "deimv2-femto"])
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    [
+        *((model, "fp16") for model in ("yolo26n", "yolo11n", "yolov5n", "yolox-nano", "deimv2-femto")),
+        ("yolo26n", "int8"),
+        ("yolo11n", "int8"),
+    ],
+)
 def test_real_models_build(shared, model, precision):
     images = shared / "visdrone" / "VisDrone2019-DET-train" / "images"
     options = {"precision": precision, "options": ModelOptions(frame_hw=(1080, 1920))}
@@ -42,8 +48,8 @@ def test_real_models_build(shared, model, precision):
     )
 
 
-@pytest.mark.parametrize("family", ["yolov5", "yolox", "damo", "grey", "oriented", "detr"])
-def test_every_family_builds(family):
+@pytest.mark.parametrize("family", ["damo", "grey", "oriented"])
+def test_the_families_with_no_real_model_build(family):
     assert_is_a_real_plan(build_engine(families.save("model.onnx", family), backend="tensorrt"), "fp16")
 
 

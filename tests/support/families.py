@@ -167,6 +167,8 @@ def detr(net, images, has_postprocessor=False, picks_queries=True):
     references = net.Clip(picked(net.Add(linear(memory, 4, 0.2), anchors), best, 4), -9.0, 9.0)
     places = net.Unsqueeze(net.Sub(net.Mul(net.Slice(net.Sigmoid(references), [0], [2], [2]), 2.0), 1.0), [1])
     queries = net.Add(picked(memory, best, 16), _by_cell(net, net.GridSample(features, places), 16))
+    shares = net.Sigmoid(references)  # each decoder layer turns its boxes back into logits
+    references = net.Log(net.Div(net.Clip(shares, 1e-5), net.Clip(net.Sub(1.0, shares), 1e-5)))
     queries = net.Relu(linear(queries, 16, 2))
     logits, boxes = (
         linear(queries, net.classes, 2, net.score_bias),

@@ -35,7 +35,9 @@ def find_yolo_head(probe: Probe) -> FoundHead | None:
 def drop_auxiliary_head(graph: Graph) -> bool:
     """In place. YOLOv9 may return the head that only helps its training, and then its own. True if it does."""
     tables = [output for output in graph.outputs if len(output.shape or ()) == 3]
-    is_dual = len(tables) == 2 and list(tables[0].shape) == list(tables[1].shape) and tables[0].inputs[0].op == "Concat"
+    shapes = [list(table.shape) for table in tables]
+    is_dual = len(shapes) == 2 and shapes[0] == shapes[1] and all(isinstance(side, int) for side in shapes[0])
+    is_dual = is_dual and 4 < shapes[0][1] < shapes[0][2]  # and not boxes beside the scores of four classes
     if is_dual:
         graph.outputs = tables[1:]
         graph.cleanup()

@@ -25,11 +25,17 @@ def layers_out_of_range(graph: Graph, peaks: Mapping[str, float]) -> list[str]:
     return [node.name for node in graph.nodes if any(unsafe(t) for t in [*node.inputs, *node.outputs] if is_float32(t))]
 
 
-def variance_layers(graph: Graph) -> list[str]:
-    """Of each layer norm that is spelled out: from its squares to its division. Squares overflow long before values."""
+def layers_that_may_overflow(graph: Graph) -> list[str]:
+    """On some frame, however small their values were on those that were measured. Query heads have both kinds.
+
+    A layer norm that is spelled out squares its input. An inverse sigmoid, log(x / (1 - x)), divides by next to nothing
+    once a box is as large as the picture.
+    """
     squares = [x for x in graph.nodes if x.op == "Pow" and any(y.op == "ReduceMean" for y in graphs.consumers(x))]
-    after = graphs.reach(squares, graphs.consumers, through=lambda node: node.op in ("ReduceMean", "Add", "Sqrt"))
-    return [node.name for node in (*squares, *after.values())]
+    norms = graphs.reach(squares, graphs.consumers, through=lambda node: node.op in ("ReduceMean", "Add", "Sqrt"))
+    logarithms = [node for node in graph.nodes if node.op == "Log"]
+    odds = [node for log in logarithms for node in graphs.producers(log) if node.op == "Div"]
+    return [node.name for node in (*squares, *norms.values(), *logarithms, *odds)]
 
 
 def to_float16(model: onnx.ModelProto, keep_fp32: Collection[str], half_ends: Collection[str] = ()) -> onnx.ModelProto:

@@ -88,7 +88,8 @@ def _gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 
 def _grid_sample(x: Tensor, grid: Tensor, **a: Any) -> Tensor:
     mode, padding = a.get("mode", b"bilinear").decode(), a.get("padding_mode", b"zeros").decode()
-    return F.grid_sample(x, grid, mode, padding, bool(a.get("align_corners")))
+    # In FP32, since PyTorch's FP16 on a CPU gives NaN for finite values.
+    return F.grid_sample(x.float(), grid.float(), mode, padding, bool(a.get("align_corners"))).to(x.dtype)
 
 
 def _gemm(x: Tensor, y: Tensor, bias: Tensor | float = 0.0, **a: Any) -> Tensor:
