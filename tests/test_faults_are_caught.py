@@ -5,11 +5,10 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.support.native import ROOT
+from tests.support.native import CACHE, ROOT
 
 PIPELINE, KERNELS = "runtime/cuda/test_pipeline.py::test_", "runtime/cuda/test_kernels.py::test_"
 # Each fault: the file, the right text, the wrong text, and the test that must catch it.
@@ -77,25 +76,44 @@ FAULTS = {
 }
 
 
+def copy_project(folder):
+    for name in ("aeroedge", "tests"):
+        shutil.copytree(ROOT / name, folder / name)
+    shutil.copy(ROOT / "pyproject.toml", folder)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    (folder / "build").symlink_to(CACHE.parent)  # native code is kept by the hash of its source
+
+
+def mode_of(test):
+    return "none" if "test_precision" in test or "test_program" in test else "simulated"
+
+
+def run_tests(folder, mode, tests):
+    command = [sys.executable, "-m", "pytest", "-qx", f"--gpu={mode}", "-k", "not discrete"]
+    command += [f"tests/{test}" for test in tests]
+    environment = os.environ | {"PYTHONPATH": str(folder)}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["none", "simulated"])
+def test_with_no_fault_the_same_tests_pass_in_a_copy(tmp_path, mode):
+    """But for the sanitizer's, which is slow, and whose failure names its cause."""
+    tests = sorted({test for *_, test in FAULTS.values() if mode_of(test) == mode and "out_of_bounds" not in test})
+    copy_project(tmp_path)
+    clean = run_tests(tmp_path, mode, tests)
+    assert clean.returncode == 0 and " passed" in clean.stdout, clean.stdout[-2000:]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_fails_a_test(fault):
+def test_a_planted_fault_fails_a_test(tmp_path, fault):
     file, right, wrong, test = FAULTS[fault]
-    for folder in ("aeroedge", "tests"):
-        shutil.copytree(ROOT / folder, folder)
-    shutil.copy(ROOT / "pyproject.toml", ".")
-    mode = "none" if "test_precision" in test or "test_program" in test else "simulated"
-    command = [sys.executable, "-m", "pytest", "-qx", f"--gpu={mode}", "-k", "not discrete", f"tests/{test}"]
-
-    def run():
-        return subprocess.run(
-            command, env=os.environ | {"PYTHONPATH": str(Path.cwd())}, capture_output=True, text=True, check=False
-        )
-
-    clean = run()
-    assert clean.returncode == 0 and " passed" in clean.stdout, clean.stdout[-2000:]
-    source = Path("aeroedge", file)
+    copy_project(tmp_path)
+    source = tmp_path / "aeroedge" / file
     assert source.read_text().count(right) == 1
     source.write_text(source.read_text().replace(right, wrong))
-    faulty = run()  # an error is a fixture's build, whose own checks met the fault first
+    faulty = run_tests(tmp_path, mode_of(test), [test])
+    # An error is a fixture's build, whose own checks met the fault first.
     assert faulty.returncode == 1 and re.search(r"\d (failed|error)", faulty.stdout.splitlines()[-1])
+    assert "out_of_bounds" not in test or "heap-buffer-overflow" in faulty.stdout
