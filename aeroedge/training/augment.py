@@ -107,8 +107,9 @@ def _window(
     rng: np.random.Generator,
     class_weights: np.ndarray | None,
 ) -> Window:
-    """Its zoom is about that at which the runtime would show the image to the network."""
-    gain_xy = settings.zoom ** rng.uniform(-1, 1) / np.array(fit(sample.size_hw, settings.size_hw).to_frame_xy)
+    """Its zoom is about that at which the runtime would show the image to the network, at one of the scales."""
+    zoom = settings.zoom ** rng.uniform(-1, 1) * rng.choice(settings.scales)  # a choice of one draws no number
+    gain_xy = zoom / np.array(fit(sample.size_hw, settings.size_hw).to_frame_xy)
     place_xy = np.subtract(place[2:], place[:2])
     slack = place_xy - gain_xy * sample.size_hw[::-1]  # negative where the image is the larger
     shift_xy = slack * rng.random(2)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 import msgspec
 import torch
@@ -13,7 +14,7 @@ import torch
 from aeroedge.core.errors import EngineError, ModelError
 from aeroedge.core.progress import Progress
 from aeroedge.data.dataset import Dataset
-from aeroedge.evaluation.scores import FOR_SCORING, match_dataset, score
+from aeroedge.evaluation.scores import FOR_SCORING, Scores, match_dataset, score
 from aeroedge.models.checkpoint import Checkpoint, Description
 from aeroedge.models.detector import checkpoint_detector
 from aeroedge.training.batches import Batches, Phase, phases_of
@@ -122,15 +123,20 @@ class Loop:
         write_history(self.folder, self.state.history)
 
     def _score(self) -> tuple[float, float]:
-        """mAP50 and mAP50-95 of the averaged weights."""
-        detect = checkpoint_detector(Checkpoint(self.description, self.learner.averaged), FOR_SCORING, self.team.device)
+        """mAP50 and mAP50-95 of the averaged weights, as means over the scales."""
+        all_scores = list(map(self._score_at, self.settings.scales))
+        map50, map50_95 = fmean(one.map50 for one in all_scores), fmean(one.map50_95 for one in all_scores)
+        return round(map50, 5), round(map50_95, 5)
+
+    def _score_at(self, scale: float) -> Scores:
+        checkpoint = Checkpoint(self.description, self.learner.averaged).at_size(self.settings.size_at(scale))
+        detect = checkpoint_detector(checkpoint, FOR_SCORING, self.team.device)
         try:
             # There are too few frames to repay timing cuDNN's kernels.
             with torch.backends.cudnn.flags(enabled=True, benchmark=False):
-                scores = score(match_dataset(detect, self.val), self.val.class_names)
+                return score(match_dataset(detect, self.val), self.val.class_names)
         except EngineError as error:
             raise self._diverged() from error
-        return round(scores.map50, 5), round(scores.map50_95, 5)
 
     def _save_checkpoint(self, name: str, epoch: float, scores: tuple[float, float]) -> None:
         training = self.state.job | {"epoch": epoch, "map50": scores[0], "map50_95": scores[1]}

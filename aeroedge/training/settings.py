@@ -5,13 +5,15 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from aeroedge.core.contract import MAX_INPUT_SIDE
+from aeroedge.core.contract import MAX_INPUT_SIDE, check_input_size
 from aeroedge.core.errors import InputError
+from aeroedge.core.letterbox import fitting_size_hw
 from aeroedge.models.catalog import PAPERS_SIZE_HW
 
 Count = Annotated[int, Meta(ge=1)]
 Side = Annotated[int, Meta(ge=64, le=MAX_INPUT_SIDE)]
 Share = Annotated[float, Meta(ge=0, le=1)]
+Scales = Annotated[tuple[Annotated[float, Meta(ge=0.25, le=4)], ...], Meta(min_length=1, max_length=8)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 PAPERS_EPOCHS = 300
 
@@ -42,8 +44,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     mixup: Share
     color_jitter: Share = 0.4
     zoom: Annotated[float, Meta(ge=1, le=4)] = 1.6
+    scales: Scales = (1.0,)  # of `size_hw`: the input sizes that the weights are to serve
     flip: Share = 0.5
     finish: Share = 0.1  # of the run, on whole frames with no mosaic or mixup
+
+    def size_at(self, scale: float) -> tuple[int, int]:
+        return fitting_size_hw((round(scale * self.size_hw[0]), round(scale * self.size_hw[1])))
 
 
 _AERO_YOLO26 = {
@@ -66,10 +72,13 @@ def settings_for(architecture: str, given: dict[str, Any]) -> Settings:
     if (optimizer := given.get("optimizer")) in ("adamw", "musgd"):  # one's rates would not suit the other
         donor = _AEROLIGHT if optimizer == "adamw" else _AERO_YOLO26
         recipe |= {name: donor[name] for name in ("learning_rate", "weight_decay")}
+    if isinstance(scales := given.get("scales"), str):
+        given = given | {"scales": [part.strip() for part in scales.split(",")]}
     try:
         settings = msgspec.convert(recipe | given, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"A training setting is not valid: {error}. docs/training.md lists them.") from error
     if not (settings.epochs or settings.minutes):
         raise InputError("The run has no end. Give it epochs or minutes.")
+    check_input_size(settings.size_at(max(settings.scales)))
     return settings

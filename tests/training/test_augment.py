@@ -84,6 +84,16 @@ def test_a_rare_class_is_shown_more_often_and_with_no_balance_each_image_once():
     assert times_shown.sum() == 112 and set(times_shown[96:100]) <= {4, 5} and times_shown[:96].max() == 1
 
 
+def test_each_window_shows_its_image_at_one_of_the_scales(monkeypatch):
+    one = sample([(50, 50, 60, 60)], size_hw=(128, 128))
+    monkeypatch.setattr(Sample, "read", lambda _: np.zeros((128, 128, 3), np.uint8))
+    chosen = settings(size_hw=(128, 128), scales="0.5, 1,2", zoom=1, mosaic=0, mixup=0)
+    _, labels = augment([one] * 40, (128, 128), chosen, (0, 0, 0), np.random.default_rng(0))
+    widths = [round(x2 - x1) for table in labels for x1, _, x2, _, _ in table]
+    assert min(widths.count(width) for width in (5, 10, 20)) >= 5
+    assert [chosen.size_at(scale) for scale in chosen.scales] == [(64, 64), (128, 128), (256, 256)]
+
+
 def test_windows_are_placed_over_the_objects_that_weigh_most():
     red_boxes("a.png", (600, 1000))
     samples = [sample([[10, 10, 30, 30], [900, 500, 920, 520]], [0, 1], size_hw=(600, 1000), path="a.png")] * 40
