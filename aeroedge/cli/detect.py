@@ -25,7 +25,7 @@ _SOURCE = "An image, a folder, a video file, csi://0, /dev/video0, rtsp://HOST/P
 
 
 def detect(
-    engine: Annotated[str, typer.Argument(metavar="ENGINE", help="An engine folder, a checkpoint, or starter.")],
+    engine: Annotated[str, typer.Argument(metavar="ENGINE", help="An engine folder, a checkpoint, or a starter.")],
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help=_SOURCE)],
     jsonl: Annotated[
         list[str] | None, typer.Option(metavar="FILE", help="A line of JSON for each frame; - is standard output.")
@@ -68,12 +68,19 @@ def detect(
     ] = None,
     track: Annotated[bool, typer.Option("--track", help="Give each object an id that follows it.")] = False,
     pose: Annotated[
-        str | None, typer.Option(help="MAVLink (udpin:0.0.0.0:14540, /dev/ttyTHS1:921600) or a .tlog.")
+        str | None,
+        typer.Option(help="MAVLink (udpin:0.0.0.0:14540, /dev/ttyTHS1:921600), or a .tlog, .bin, .ulg or .srt file."),
     ] = None,
     camera: Annotated[Path | None, typer.Option(help="A TOML file of the lens, its mounting and its delay.")] = None,
-    ground_height: Annotated[float, typer.Option(metavar="METRES", help="Of the ground in view, above home.")] = 0.0,
+    terrain: Annotated[str | None, typer.Option(metavar="DEM", help="A GeoTIFF of the ground's heights.")] = None,
+    ground_height: Annotated[
+        float | None, typer.Option(metavar="METRES", help="Of level ground in view, above home.")
+    ] = None,
+    ground_error: Annotated[
+        float | None, typer.Option(metavar="METRES", help="How far off the ground's height may be.")
+    ] = None,
     video_start: Annotated[
-        str | None, typer.Option(help="With a .tlog: the first frame's time, in seconds into the log or as ISO 8601.")
+        str | None, typer.Option(help="With a log: the first frame's time, in seconds into the log or as ISO 8601.")
     ] = None,
     duration: Annotated[float | None, typer.Option(metavar="SECONDS", help="Stop after this much video.")] = None,
 ) -> None:
@@ -105,6 +112,8 @@ def detect(
             pose=pose,
             camera=camera,
             ground_height_m=ground_height,
+            ground_error_m=ground_error,
+            terrain=terrain,
             video_start=video_start,
             duration_s=duration,
             stop=stop,

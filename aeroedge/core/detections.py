@@ -21,6 +21,7 @@ class Detections:
     carried: np.ndarray | None = None  # (n,) bool: it was not seen in this frame, and is where it should be
     # (n, 4, 2) float32, from an oriented model: corners, which may lie outside the frame. `xyxy` then encloses them.
     xyxyxyxy: np.ndarray | None = None
+    error_m: np.ndarray | None = None  # (n,) float64: each position is within this of the truth, 19 times in 20
 
     def __len__(self) -> int:
         return len(self.xyxy)

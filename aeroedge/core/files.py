@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from io import FileIO
 from pathlib import Path
 from typing import TypeVar
@@ -166,6 +167,19 @@ def as_utf8(text: str) -> str:
 
 def to_json(value: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"
+
+
+def in_any_case(path: Path) -> Path:
+    """As Windows and macOS would find it."""
+    if path.exists() or not (parent := in_any_case(path.parent)).is_dir():
+        return path
+    return _entries_by_folded_name(parent, parent.stat().st_mtime_ns).get(path.name.casefold(), path)
+
+
+@lru_cache(maxsize=16)
+def _entries_by_folded_name(folder: Path, _changed_ns: int) -> dict[str, Path]:
+    """Kept, since a list may name every image of a large folder in the wrong case."""
+    return {path.name.casefold(): path for path in folder.iterdir()}
 
 
 def read_toml(path: str | Path, kind: type[T], title: str) -> T:

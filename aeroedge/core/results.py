@@ -19,25 +19,29 @@ class Crop(NamedTuple):
 
 @dataclass(eq=False)
 class FoundObject:
-    """One track in a video, or one detection in a photo. It is kept up to date until it has gone."""
+    """One track in a video, or one detection in a photo, with any later ones in its place.
 
-    id: int  # unique within a run; in a video, its tracker_id
+    It is kept up to date until it has gone.
+    """
+
+    id: int  # unique within a run; in a video, its first tracker_id
     source_name: str
     class_id: int
     class_name: str
     first: Stamp
     last: Stamp
-    # These five are of its surest sighting, among those that have a position if any has.
+    # These three are of its surest sighting, among those that have a position if any has.
     best: Stamp
     confidence: float = 0.0
     xyxy: tuple[float, ...] = ()
-    latitude: float | None = None
+    latitude: float | None = None  # the weighted mean of its sightings; or, if it has moved, that of the surest
     longitude: float | None = None
     speed_m_s: float | None = None  # its mean over the ground
     frames: int = 0
     crop: Crop | None = None
     is_tracked: bool = True
     has_gone: bool = False
+    error_m: float | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,16 +2,24 @@
 
 from bisect import bisect
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 
 from aeroedge.flight.pose import NoPose
 
-MAX_GAP_S = 0.35  # between two readings that are blended; ArduPilot's usual 4 Hz fits
-MAX_AHEAD_S = 0.12  # past the newest reading; one period at 10 Hz
 _KEPT = 2048
-_MAX_ROUND_TRIP_S = 0.5
 _OTHER_CLOCK_S = 10.0
+
+
+class Estimate(NamedTuple):
+    """A value on the line through two readings. A steady acceleration puts it off by that times `sag_s2`."""
+
+    value: np.ndarray
+    rate: np.ndarray  # a second
+    ends: tuple[np.ndarray, np.ndarray]
+    accelerations: np.ndarray  # (0 to 2, values): at those two readings, where they have neighbours
+    sag_s2: float
 
 
 class RemoteClock:
@@ -30,12 +38,18 @@ class RemoteClock:
     def offset_s(self) -> float:
         """The quickest message bounds it. The quickest time sync, if any, also takes out the link's own delay."""
         bound_s = min(self._bounds_s)
-        if not (syncs := [sync for sync in self._syncs if abs(sync[1] - bound_s) < _OTHER_CLOCK_S]):
-            return bound_s
-        round_trip_s, offset_s = min(syncs)
-        if round_trip_s > _MAX_ROUND_TRIP_S:
-            raise NoPose("the MAVLink link lags by over half a second; lower its message rates or raise its baud rate")
-        return min(bound_s, offset_s)
+        return min(bound_s, sync[1]) if (sync := self._quickest_sync()) else bound_s
+
+    def deviation_s(self) -> float:
+        """The link's delay lies anywhere within a time sync's round trip."""
+        return sync[0] / 12**0.5 if (sync := self._quickest_sync()) else 0.0
+
+    def _quickest_sync(self) -> tuple[float, float] | None:
+        """Its round trip and its offset. Some components answer by another clock than they stamp with."""
+        if not self._syncs:
+            return None
+        bound_s = min(self._bounds_s)
+        return min((sync for sync in self._syncs if abs(sync[1] - bound_s) < _OTHER_CLOCK_S), default=None)
 
 
 class Timeline:
@@ -44,10 +58,8 @@ class Timeline:
         self.boot_s: deque[float] = deque(maxlen=_KEPT)
         self.values: deque[np.ndarray] = deque(maxlen=_KEPT)
         self.clock = RemoteClock()
-        self.count = 0
 
     def add(self, boot_s: float, arrival_s: float, value: np.ndarray) -> None:
-        self.count += 1
         if self.boot_s and boot_s < self.boot_s[-1] - 1:  # the sender has restarted
             self.boot_s.clear()
             self.values.clear()
@@ -57,16 +69,24 @@ class Timeline:
             self.values.append(value)
             self.clock.heard(boot_s, arrival_s)
 
-    def at(self, time_s: float) -> np.ndarray:
-        """On the line through the two nearest readings."""
+    def seconds_past(self, time_s: float) -> float:
+        """From this time to the reading before the newest. If that is above zero, more would not change `at`."""
+        return self.boot_s[-2] + self.clock.offset_s() - time_s if len(self.boot_s) > 1 else -np.inf
+
+    def at(self, time_s: float) -> Estimate:
+        """From the readings on either side of this time, or else the newest two."""
         if len(self.boot_s) < 2:
             raise NoPose(f"no {self.name} has arrived")
         boot_s = time_s - self.clock.offset_s()
-        after = min(max(bisect(self.boot_s, boot_s), 1), len(self.boot_s) - 1)
-        start_s, end_s = self.boot_s[after - 1], self.boot_s[after]
-        if boot_s < start_s:
+        if boot_s < self.boot_s[0]:
             raise NoPose(f"the frame is older than the first {self.name}")
-        if end_s - start_s > MAX_GAP_S or boot_s > end_s + MAX_AHEAD_S:
-            raise NoPose(f"{self.name} is stale; it is needed 10 times a second or more")
-        share = (boot_s - start_s) / (end_s - start_s)
-        return self.values[after - 1] * (1 - share) + self.values[after] * share
+        after = min(bisect(self.boot_s, boot_s), len(self.boot_s) - 1)
+        near = range(max(after - 2, 0), min(after + 2, len(self.boot_s)))
+        times_s, values = np.array([self.boot_s[i] for i in near]), np.array([self.values[i] for i in near])
+        rates = np.diff(values, axis=0) / np.diff(times_s)[:, None]
+        accelerations = 2 * np.diff(rates, axis=0) / (times_s[2:] - times_s[:-2])[:, None]
+
+        start = near.index(after - 1)
+        since_s, until_s = boot_s - times_s[start], times_s[start + 1] - boot_s
+        ends = values[start], values[start + 1]
+        return Estimate(ends[0] + rates[start] * since_s, rates[start], ends, accelerations, abs(since_s * until_s) / 2)

@@ -11,12 +11,15 @@ from contextlib import contextmanager
 
 import cv2
 import numpy as np
-from pymavlink.dialects.v20 import common as dialect
+from pymavlink.dialects.v20 import ardupilotmega as dialect
 from pymavlink.rotmat import Matrix3
 from pyproj import Geod, Transformer
 
-HOME = (47.397742, 8.545594)
+from aeroedge import Detections
+
+HOME, HOME_M = (47.397742, 8.545594), 488
 SIZE_HW, FOCAL_PX, DELAY_S = (360, 640), 420.0, 0.2
+LENS = (-0.268, 0.113, 4e-5, 2e-5, -0.034)  # as strong as a survey camera's
 CAMERA_FILE = f"""mount = "fixed"
 mount_pitch_deg = -80
 size_wh = [640, 360]
@@ -65,17 +68,35 @@ def marks_seen_at(time_s):
     return pixels_of(MARKS, place, turned(*angles) @ turned(0, np.radians(-80), 0))
 
 
+def boxes_at(points_xy):
+    points = np.array(points_xy, float)
+    return Detections(np.hstack([points - 2, points + 2]), np.ones(len(points)), np.zeros(len(points), int))
+
+
 def misses_m(found, marks):
     """From each detection to the mark in the same row."""
     return np.array(Geod(ellps="WGS84").inv(found.longitude, found.latitude, marks[:, 1], marks[:, 0])[2])
 
 
 def pose_messages(time_s, boot_s):
-    (latitude, longitude, height_m), angles = state_at(time_s)
-    position = round(latitude * 1e7), round(longitude * 1e7), round((height_m + 488) * 1e3), round(height_m * 1e3)
+    return messages_of(*state_at(time_s), boot_s)
+
+
+def messages_of(place, angles, boot_s):
+    latitude, longitude, height_m = place
+    position = round(latitude * 1e7), round(longitude * 1e7), round((height_m + HOME_M) * 1e3), round(height_m * 1e3)
     return [
         dialect.MAVLink_global_position_int_message(round(boot_s * 1e3), *position, 0, 0, 0, 0),
         dialect.MAVLink_attitude_message(round(boot_s * 1e3), *angles, 0, 0, 0),
+    ]
+
+
+def status_messages(has_gps=True, has_estimate=True):
+    """As ArduPilot's are in a real log."""
+    fix_type, hdop = (3, 120) if has_gps else (1, 9999)
+    return [
+        dialect.MAVLink_gps_raw_int_message(0, fix_type, 0, 0, 0, hdop, 65535, 0, 0, 9),
+        dialect.MAVLink_ekf_status_report_message(831 if has_estimate else 167, 0, 0, 0, 0, 0),
     ]
 
 

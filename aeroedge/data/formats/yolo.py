@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from aeroedge.core.contract import names_in_order
 from aeroedge.core.errors import InputError, require
-from aeroedge.core.files import whole_file
+from aeroedge.core.files import in_any_case, whole_file
 from aeroedge.core.oriented import bounds_of
 from aeroedge.data.dataset import Dataset, Sample, distinct_names
 from aeroedge.data.formats.labels import (
@@ -118,23 +118,10 @@ def _locate(written: str, within: Path, base: str) -> Path:
         here = [path for path in here if split in map(split_word, path.absolute().parts[-3:])]
     elsewhere = [Path(os.path.normpath(within.parent / prefix / written)) for prefix in (base, "")]
     candidates = (*here[:1], *elsewhere, *here[1:])
-    for path in itertools.chain(candidates, map(_in_any_case, here)):
+    for path in itertools.chain(candidates, map(in_any_case, here)):
         if path.exists():
             return path
     raise InputError(f"{within} names {written}, which does not exist. Make it a path from {within.parent}.")
-
-
-def _in_any_case(path: Path) -> Path:
-    """As Windows and macOS would find it."""
-    if path.exists() or not (parent := _in_any_case(path.parent)).is_dir():
-        return path
-    return _entries_by_folded_name(parent, parent.stat().st_mtime_ns).get(path.name.casefold(), path)
-
-
-@lru_cache(maxsize=16)
-def _entries_by_folded_name(folder: Path, _changed_ns: int) -> dict[str, Path]:
-    """Kept, since a list may name every image of a large folder in the wrong case."""
-    return {path.name.casefold(): path for path in folder.iterdir()}
 
 
 def _label_files(image_folder: Path) -> list[Path]:

@@ -22,8 +22,8 @@ class GeoJsonWriter(ObjectFile):
         about: dict[str, Any] = {"class_id": one.class_id, "class_name": one.class_name}
         about |= {"confidence": round(one.confidence, 4), "source": one.best.source, "frame": one.best.frame}
         about |= {"time_s": one.best.time_s, "unix_time_s": one.best.unix_time_s}
+        about |= {"error_m": one.error_m and round(one.error_m, 1), "frames": one.frames}
         if one.is_tracked:
-            about |= {"tracker_id": one.id, "frames": one.frames}
-            about |= {"first_time_s": one.first.time_s, "last_time_s": one.last.time_s}
+            about |= {"tracker_id": one.id, "first_time_s": one.first.time_s, "last_time_s": one.last.time_s}
         point = {"type": "Point", "coordinates": [round(one.longitude, 7), round(one.latitude, 7)]}
         return b"\n" + msgspec.json.encode({"type": "Feature", "geometry": point, "properties": about})

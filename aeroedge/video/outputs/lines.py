@@ -26,9 +26,9 @@ def json_line(stamp: Stamp, found: Detections, class_names: Sequence[str]) -> by
     if found.xyxyxyxy is not None:
         for detection, corners in zip(detections, found.xyxyxyxy.astype(float).round(2).tolist(), strict=True):
             detection["xyxyxyxy"] = corners
-    for name in ("tracker_id", "latitude", "longitude"):
+    for name, decimals in (("tracker_id", 0), ("latitude", 7), ("longitude", 7), ("error_m", 1)):
         if (column := getattr(found, name)) is not None:
-            for detection, value in zip(detections, column.round(7).tolist(), strict=True):
+            for detection, value in zip(detections, column.round(decimals).tolist(), strict=True):
                 if not isnan(value):
                     detection[name] = value
     for row in () if found.carried is None else found.carried.nonzero()[0]:

@@ -40,7 +40,7 @@ class ObjectFile(Writer):
             del self._open[one.id], self._written_up_to[one.id]
         if time.monotonic() >= self._next_save_s:
             self._save()
-            self._next_save_s = time.monotonic() + 1 + self._gone.tell() / _SAVED_BYTES_PER_S
+            self._next_save_s = time.monotonic() + 1 + self._path.stat().st_size / _SAVED_BYTES_PER_S
 
     def finish(self) -> None:
         self._save()

@@ -28,6 +28,7 @@ class Row(NamedTuple):
     longitude: float | None
     speed_m_s: float | None
     format_version: int = FORMAT_VERSION
+    error_m: float | None = None  # last, so that the other columns stay where they were
 
     @classmethod
     def of(cls, one: FoundObject) -> "Row":
@@ -46,6 +47,7 @@ class Row(NamedTuple):
             frames=one.frames,
             latitude=_rounded(one.latitude, 7),
             longitude=_rounded(one.longitude, 7),
+            error_m=_rounded(one.error_m, 1),
             speed_m_s=_rounded(one.speed_m_s, 1),
         )
 

@@ -151,9 +151,9 @@ def _if_usable(devices: list[Path], detail: str, group: str) -> Finding:
 
 
 def _flight() -> Finding:
-    if lacking := [name for name in ("pymavlink", "pyproj", "serial") if not importlib.util.find_spec(name)]:
+    if lacking := [name for name in ("pymavlink", "pyproj", "serial", "pyulog") if not importlib.util.find_spec(name)]:
         return Finding("missing", f"no {', '.join(lacking)}", "pip install '.[flight]'")
-    return Finding("ok", "pymavlink, pyproj and pyserial are installed")
+    return Finding("ok", "pymavlink, pyproj, pyserial and pyulog are installed")
 
 
 def _sensors() -> Finding:

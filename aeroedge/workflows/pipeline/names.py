@@ -8,6 +8,7 @@ from pathlib import Path
 
 from aeroedge.core import overwriting
 from aeroedge.core.frame import Frame
+from aeroedge.flight.logs.subtitles import subtitles_beside
 from aeroedge.video.outputs.review.writer import CROPS, PAGE
 from aeroedge.video.sources.folders import files_under
 from aeroedge.video.sources.images import is_photo
@@ -74,6 +75,8 @@ def check_names(destinations: Sequence[Destination], plan: Plan, picture_names: 
         outputs += [(file, overwriting.REVIEW if file.name == PAGE else overwriting.PICTURE) for file in files]
     sources = [file for feed in plan.feeds if feed.files for file in feed.files.files]
     named = [file for feed in plan.feeds for file in (feed.options.engine, feed.lens_file)]
+    named += [str(address).partition("?")[0] for address in (plan.pose, plan.ground.terrain) if address]
+    named += [subtitles_beside(feed.files.files[0]) for feed in plan.feeds if feed.files]
     overwriting.check_outputs(outputs, [*sources, *named, plan.pose], plan.replace, folders)
 
 

@@ -13,6 +13,7 @@ from aeroedge.core.files import make_parent, reserved
 from aeroedge.core.notices import warn
 from aeroedge.core.redaction import shown
 from aeroedge.core.results import Result
+from aeroedge.flight.pose_address import PoseAddress
 from aeroedge.video.outputs.background import Background, Writer
 from aeroedge.video.outputs.geojson import GeoJsonWriter
 from aeroedge.video.outputs.lines import LinesFile, LinesPipe
@@ -121,7 +122,7 @@ class Outputs:
         require("pymavlink", "flight")
         from aeroedge.flight.mavlink import StatusTexts
 
-        return StatusTexts(str(self._plan.pose), one.rate)
+        return StatusTexts(PoseAddress.of(str(self._plan.pose)), one.rate)
 
     def _writer(self, one: Destination) -> Writer:
         if one.option == "send":

@@ -19,7 +19,7 @@ from aeroedge.video.outputs.background import Writer
 from aeroedge.video.sources.opening import open_files
 from aeroedge.workflows.pipeline.destinations import Targets, parse_destinations
 from aeroedge.workflows.pipeline.feed import DetectorOptions, Feed
-from aeroedge.workflows.pipeline.plan import FrameCallback, ObjectCallback, Plan
+from aeroedge.workflows.pipeline.plan import FrameCallback, GroundOptions, ObjectCallback, Plan
 from aeroedge.workflows.pipeline.run import Run
 from aeroedge.workflows.pipeline.selection import Confidence
 from aeroedge.workflows.pipeline.summary import Summary
@@ -45,7 +45,9 @@ class Pipeline:
         send: str | Sequence[str] | None = None,
         replace: bool = False,
         pose: str | Path | None = None,
-        ground_height_m: float = 0.0,
+        ground_height_m: float | None = None,
+        ground_error_m: float | None = None,
+        terrain: str | Path | None = None,
         video_start: str | float | None = None,
         stop: threading.Event | None = None,
     ) -> None:
@@ -53,7 +55,8 @@ class Pipeline:
             jsonl=jsonl, csv=csv, geojson=geojson, review=review, images=images, send=send
         )
         self.stop = stop or threading.Event()  # set it, from any thread or a signal handler, to end the run well
-        self._plan = Plan(destinations, replace, pose, ground_height_m, video_start)
+        ground = GroundOptions(ground_height_m, ground_error_m, terrain)
+        self._plan = Plan(destinations, replace, pose, video_start, ground)
 
     def add(
         self,

@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import InputError
 from aeroedge.core.results import FoundObject, Result
+from aeroedge.flight.locator import NO_POSES
+from aeroedge.flight.logs.subtitles import subtitles_beside
+from aeroedge.flight.pose_address import PoseAddress
 from aeroedge.video.outputs.background import Writer
 from aeroedge.workflows.pipeline.destinations import MAVLINK, Destination
 from aeroedge.workflows.pipeline.feed import Feed
@@ -16,13 +20,21 @@ ObjectCallback = Callable[[FoundObject], object]
 _OF_OBJECTS = ("csv", "geojson", "review", "send")
 
 
+class GroundOptions(NamedTuple):
+    """As a Locator takes them."""
+
+    ground_height_m: float | None
+    ground_error_m: float | None
+    terrain: str | Path | None
+
+
 @dataclass
 class Plan:
     destinations: list[Destination]
     replace: bool
     pose: str | Path | None
-    ground_height_m: float
     video_start: str | float | None
+    ground: GroundOptions
     feeds: list[Feed] = field(default_factory=list)
     writers: list[Writer] = field(default_factory=list)
     on_frame: list[FrameCallback] = field(default_factory=list)
@@ -43,14 +55,14 @@ class Plan:
 
     @property
     def has_live_link(self) -> bool:
-        return bool(self.pose) and not Path(self.pose or "").is_file()
+        return bool(self.pose and not PoseAddress.of(self.pose).is_file)
 
     def has(self, *options: str) -> bool:
         return any(one.option in options for one in self.destinations)
 
     def must_place(self, feed: Feed) -> bool:
         sends_only = not feed.lens and any(one.target == MAVLINK for one in self.destinations)
-        return bool((self.pose and not sends_only) or self.has("geojson") or (feed.lens and not feed.is_video))
+        return bool((self.pose and not sends_only) or self.has("geojson") or (feed.lens and feed.files))
 
     def check(self, duration_s: float | None) -> None:
         if not self.feeds:
@@ -63,8 +75,11 @@ class Plan:
             raise InputError(
                 "--video-start is the start of one video, and there are several. Give each a run of its own."
             )
-        if not any(map(self.must_place, self.feeds)) and (self.ground_height_m or self.video_start is not None):
-            raise InputError("--ground-height and --video-start are for map positions. Add --pose or --geojson.")
+        if not any(map(self.must_place, self.feeds)) and (any(self.ground) or self.video_start is not None):
+            raise InputError(
+                "--ground-height, --ground-error, --terrain and --video-start are for map positions. "
+                "Add --pose or --geojson."
+            )
         if any(one.target == MAVLINK for one in self.destinations) and not self.has_live_link:
             raise InputError(
                 "--send mavlink goes over the link of --pose. Give that an address, such as /dev/ttyTHS1:921600."
@@ -86,7 +101,6 @@ class Plan:
             raise InputError(
                 f"--focus auto keeps up with a live camera, and {feed.source} is a file. Give a number, such as 4."
             )
-        if self.has("geojson") and feed.is_video and not self.pose:
-            raise InputError("--geojson needs --pose and --camera, since only DJI photos carry their own pose.")
-        if feed.lens and feed.files and feed.is_video and not self.pose:
-            raise InputError("For a video file, --camera does nothing without --pose. Add the flight's .tlog.")
+        has_subtitles = feed.files and subtitles_beside(feed.files.files[0])
+        if self.must_place(feed) and feed.is_video and not (self.pose or has_subtitles):
+            raise InputError(NO_POSES)

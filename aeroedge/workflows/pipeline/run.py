@@ -70,7 +70,7 @@ class Run:
         feed, plan, options = replace(feed, faults=[], failed_frames=[]), self._plan, feed.options
         locator = None
         if plan.must_place(feed):
-            locator = Locator(plan.pose, feed.lens, ground_height_m=plan.ground_height_m, video_start=plan.video_start)
+            locator = Locator(plan.pose, feed.lens, video_start=plan.video_start, **plan.ground._asdict())
             owner.enter_context(locator)
         elif plan.gives_objects and not feed.is_video:
             locator = _locator_of_photos(feed)

@@ -94,7 +94,8 @@ function cardOf(one) {
   card.querySelector(".when").textContent = [source, span].filter(Boolean).join(", ");
   card.querySelector(".when").title = one.source ?? "";
   const speed = one.speed_m_s === null ? "" : `, ${one.speed_m_s} m/s`;
-  const place = one.latitude === null ? "" : `${one.latitude.toFixed(6)}, ${one.longitude.toFixed(6)}`;
+  const error = one.error_m === null ? "" : ` ±${Math.ceil(one.error_m)} m`;
+  const place = one.latitude === null ? "" : `${one.latitude.toFixed(6)}, ${one.longitude.toFixed(6)}${error}`;
   card.querySelector(".where").textContent = place + speed;
   return card;
 }
