@@ -29,7 +29,7 @@ from aeroedge.video.addresses import parse_address
 from tests.support import aircraft
 from tests.support.native import ROOT
 from tests.support.pictures import scene
-from tests.support.recordings import write_log, write_photo
+from tests.support.recordings import write_dataflash, write_log, write_photo, write_ulog
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 150))
 WORDS = [
@@ -152,6 +152,33 @@ def test_telemetry_logs():
     write_log()
     Path("flight.tlog").write_bytes(Path("flight.tlog").read_bytes()[:900])
     fuzz("flight.tlog", read)
+
+
+@pytest.mark.parametrize("write", [write_dataflash, write_ulog])
+def test_onboard_logs(write):
+    def read():
+        with Locator("flight.log", "camera.toml", video_start=0) as locator:
+            assert_on_earth(locator(Frame((np.zeros((360, 640, 3)),), time_s=0.25), BOX))
+
+    Path("camera.toml").write_text(aircraft.CAMERA_FILE)
+    Path("flight.log").write_bytes(write(Path("flight.log"))[:2500])
+    fuzz("flight.log", read)
+
+
+def test_subtitles():
+    def read():
+        assert_on_earth(Locator("a.srt", "camera.toml")(Frame((np.zeros((360, 640, 3)),), time_s=1.5), BOX))
+
+    Path("camera.toml").write_text(aircraft.CAMERA_FILE)
+    line = "HOME(149.1,-35.3) GPS(149.1001,-35.3002,17) H 45.6m G.PRY (-60.0, 0.0, 110.4)"
+    Path("a.srt").write_text("".join(f"{n}\n00:00:0{n},000 --> 00:00:0{n + 1},000\n{line}\n\n" for n in range(4)))
+    fuzz("a.srt", read)
+
+
+def test_calibrations():
+    lens = "intrinsics: [280, 275, 320, 240], distortion_coeffs: [0.1, 0, 0, 0], resolution: [640, 480]"
+    Path("a.yaml").write_text(f"cam0: {{{lens}, distortion_model: equidistant}}")
+    fuzz("a.yaml", lambda: read_camera("a.yaml").rays(np.ones((1, 2)), (12, 16)))
 
 
 def test_photos():

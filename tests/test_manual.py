@@ -22,7 +22,7 @@ from aeroedge.video.outputs.ffmpeg_encoder import write_video
 from tests.support import aircraft, models
 from tests.support.native import ROOT
 from tests.support.pictures import scene
-from tests.support.recordings import write_log, write_photo
+from tests.support.recordings import write_log, write_photo, write_subtitles
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Later options win, so these shorten a command and leave the rest of it as it is.
@@ -50,6 +50,8 @@ def stand_ins(tmp_path_factory, frames_folder):
     )
     models.save(folder / "yolo26n.onnx")
     write_video(folder / "flight.mp4", map(scene, range(2)))
+    shutil.copy(folder / "flight.mp4", folder / "DJI_0001.MP4")
+    write_subtitles(folder / "DJI_0001.SRT", lambda _: "GPS(149.1,-35.3,17) H 45.6m G.PRY (-60.0, 0.0, 110.4)")
     for name in ("frames", "images", "VisDrone2019-DET-test-challenge"):
         shutil.copytree(frames_folder, folder / name)
     for name in ("orin", "rtx"):

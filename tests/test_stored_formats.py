@@ -125,4 +125,4 @@ def test_version_1_checkpoints_and_run_states_are_read_whole():
         "run": load_state(Path(), stored["run"]["job"])[0],
     }
     for kind, description in read.items():
-        assert stored[kind].items() <= json.loads(msgspec.json.encode(description)).items()
+        assert holds(json.loads(msgspec.json.encode(description)), stored[kind])

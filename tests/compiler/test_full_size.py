@@ -12,7 +12,7 @@ from aeroedge.compiler import full_size, graphs
 from aeroedge.compiler.importing.source import load_source
 from aeroedge.compiler.int8.frames import CalibrationData
 from aeroedge.compiler.rewrites.attention_windows import with_attention_windows
-from aeroedge.core.contract import InputSpec, dense_contract
+from aeroedge.core.contract import Contract, Head, InputSpec
 from aeroedge.core.progress import silent
 from aeroedge.data.dataset import Dataset
 from aeroedge.runtime.backends.onnxruntime import open_session
@@ -52,7 +52,7 @@ def with_attention(size_hw, position_embedding=False):
     output = net.Add(*(net.Reshape(x, [1, 4, height, width]) for x in (attended, value)))
     output.dtype = np.float32
     net.graph.inputs, net.graph.outputs = [images], [output]
-    return graphs.to_model(net.graph), dense_contract(InputSpec(size_hw), ("car",), (1,), False)
+    return graphs.to_model(net.graph), Contract(InputSpec(size_hw), Head(("car",), prod(size_hw), (1,), False))
 
 
 def test_each_window_attends_to_itself_alone():

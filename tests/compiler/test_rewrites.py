@@ -69,7 +69,7 @@ def test_a_static_graph_reshaped_is_the_dynamic_one_at_that_size(head, size_hw):
     ("body", "reason"),
     [
         ("p = AveragePool <kernel_shape=[2,2]> (images) x = Mul(images, p)", "AveragePool"),
-        ("a, b = Split <axis=3> (images, halves) x = Concat <axis=3> (b, a)", "Split"),
+        ("a, b = Split <axis=3> (images, halves) x = Concat <axis=3> (b, a)", "(?i)split"),
         ("x = Add(images, positions)", "cannot be made 4x2"),
     ],
 )

@@ -12,7 +12,7 @@ from aeroedge.video.outputs.ffmpeg_encoder import write_video
 from tests.support import aircraft, flights
 from tests.support.aircraft import HOME_M, MARKS, SIZE_HW, boxes_at, misses_m
 from tests.support.pictures import scene
-from tests.support.recordings import write_dataflash, write_ulog
+from tests.support.recordings import write_dataflash, write_subtitles, write_ulog
 
 DOWN = flights.fixed_camera(-90)
 
@@ -99,14 +99,6 @@ def test_real_subtitles_are_read_and_what_they_leave_open_is_asked_for(shared, n
     if name == "p4_rtk.SRT":
         np.testing.assert_allclose(pose.rotation, aircraft.turned(*np.radians([0, -24.4, 110.4])), atol=1e-6)
     assert (pose.deviations.horizontal_m > 3) == (name[:9] in ("matrice_3", "mavic_2_s", "p4p_sampl")), "four decimals"
-
-
-def write_subtitles(path, line_of, seconds=6):
-    blocks = []
-    for index in range(10 * seconds):
-        start, end = (f"00:00:{step // 10:02},{step % 10}00" for step in (index, index + 1))
-        blocks.append(f"{index + 1}\r\n{start} --> {end}\r\n<font>{line_of(index / 10)}</font>\r\n")
-    Path(path).write_bytes(b"\xef\xbb\xbf" + "\r\n".join(blocks).encode())
 
 
 def with_gimbal(time_s):

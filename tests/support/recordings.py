@@ -106,3 +106,11 @@ def write_ulog(path):
         data += entry("vehicle_global_position", boot_us, latitude, longitude, height_m + aircraft.HOME_M)
     path.write_bytes(data)
     return data
+
+
+def write_subtitles(path, line_of, seconds=6):
+    blocks = []
+    for index in range(10 * seconds):
+        start, end = (f"00:00:{step // 10:02},{step % 10}00" for step in (index, index + 1))
+        blocks.append(f"{index + 1}\r\n{start} --> {end}\r\n<font>{line_of(index / 10)}</font>\r\n")
+    Path(path).write_bytes(b"\xef\xbb\xbf" + "\r\n".join(blocks).encode())

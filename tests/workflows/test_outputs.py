@@ -234,7 +234,7 @@ def test_a_drawn_photo_keeps_its_tags_and_is_upright(cpu_engine, name):
         ("photo.jpg", {"duration_s": 1}, "has no times"),
         ("photo.jpg", {"ground_height_m": 5}, "are for map positions"),
         ("photo.jpg", {"geojson": "a.geojson", "video_start": 3}, "names no such file"),
-        ("clip.mp4", {"camera": ROOT / "examples/camera.toml"}, "does nothing without --pose"),
+        ("clip.mp4", {"camera": ROOT / "examples/camera.toml"}, "carry their own poses. Add --pose"),
     ],
 )
 def test_an_option_that_would_do_nothing_is_refused(cpu_engine, jobs, source, options, message):

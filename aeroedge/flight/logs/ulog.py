@@ -44,15 +44,16 @@ def read_ulog(path: Path) -> Generator[tuple[float, Reading], None, None]:
 
 
 def _rows(topics: Topics, name: str, *fields: str) -> Iterator[tuple[Any, ...]]:
-    """The seconds since boot, and then these fields. None stands for one that this version of PX4 does not have."""
+    """The seconds since boot, and then these fields. NaN stands for one that this version of PX4 does not have."""
     if topic := topics.get(name):
         times_s = (topic["timestamp"] / 1e6).tolist()
-        columns = [topic[field].tolist() if field in topic else [None] * len(times_s) for field in fields]
+        columns = [topic[field].tolist() if field in topic else [np.nan] * len(times_s) for field in fields]
         yield from zip(times_s, *columns, strict=True)
 
 
 def _booted_unix_s(topics: Topics) -> float:
-    return next((unix_us / 1e6 - boot_s for boot_s, unix_us in _rows(topics, _GPS, "time_utc_usec") if unix_us), 0.0)
+    rows = _rows(topics, _GPS, "time_utc_usec")
+    return next((unix_us / 1e6 - boot_s for boot_s, unix_us in rows if unix_us > 0), 0.0)
 
 
 def _fixes(topics: Topics) -> Stamped:
@@ -92,6 +93,6 @@ def _positions_of_the_receiver(topics: Topics) -> Stamped:
     """For a flight on which the estimator never took up the GPS. It still knew its height."""
     if local := topics.get(_LOCAL):
         for boot_s, *places in _rows(topics, _GPS, "lat", "lon", "latitude_deg", "longitude_deg"):
-            latitude, longitude = places[2:] if places[0] is None else (places[0] / 1e7, places[1] / 1e7)
+            latitude, longitude = places[2:] if np.isnan(places[0]) else (places[0] / 1e7, places[1] / 1e7)
             height_m = -float(np.interp(boot_s * 1e6, local["timestamp"], local["z"]))
             yield boot_s, Position(boot_s, latitude, longitude, height_m)
