@@ -43,7 +43,7 @@ def test_attention_that_would_outgrow_the_rest_makes_the_tiles_smaller(shared, m
 
 def with_attention(size_hw, position_embedding=False):
     """Each cell's output is what it attends to, so a window's result is that of the window by itself."""
-    net, (height, width) = models._Net(0), size_hw
+    net, (height, width) = models.Net(0), size_hw
     images = gs.Variable("images", np.float32, (1, 3, height, width))
     query, key, value = net.Split(net.Reshape(net.conv(images, 3, 12), [1, 2, 6, -1]), [2, 2, 2], axis=2, outputs=3)
     scores = net.Mul(net.MatMul(net.Transpose(query, perm=[0, 1, 3, 2]), key), 0.7)
