@@ -22,7 +22,8 @@ Model = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="starter, a checkpoint, a name from `models`, an ONNX file, module:factory, or an engine folder.",
+        help="starter, starter-thermal, a checkpoint, a name from `models`, an ONNX file, module:factory, "
+        "or an engine folder.",
     ),
 ]
 Weights = Annotated[Path | None, typer.Option(help="For a PyTorch module: safetensors, or a saved state dict.")]

@@ -20,7 +20,7 @@ _SIZES = {"small": "under 32x32", "medium": "up to 96x96", "large": "larger"}
 
 
 def evaluate(
-    model: Annotated[str, typer.Argument(metavar="ENGINE", help="An engine folder, a checkpoint, or starter.")],
+    model: Annotated[str, typer.Argument(metavar="ENGINE", help="An engine folder, a checkpoint, or a starter.")],
     data: Data,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder for the report and pictures.")] = None,
     split: Annotated[str | None, typer.Option(help="train, val or test (val, else test).")] = None,

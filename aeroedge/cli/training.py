@@ -32,7 +32,8 @@ def models(as_json: Annotated[bool, typer.Option("--json", help="Print them as J
         for one in sizes
     ]
     print_table([["Model", "Parameters", "GFLOPs", "NMS", "Switches"], *rows], text_columns=5)
-    out.print("With ten classes at 640x640; the papers' figures are in brackets. `starter` is a trained aerolight.")
+    out.print("With ten classes at 640x640; the papers' figures are in brackets.")
+    out.print("`starter` is a trained aerolight, and `starter-thermal` an aero-yolo26n for thermal cameras.")
 
 
 def train(

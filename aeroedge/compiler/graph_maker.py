@@ -20,7 +20,7 @@ from aeroedge.compiler.int8.table import CalibrationTable
 from aeroedge.compiler.rewrites import sparse_head
 from aeroedge.compiler.rewrites.batch import to_batch
 from aeroedge.compiler.rewrites.exactness import check_exact
-from aeroedge.compiler.rewrites.fp16 import layers_out_of_range, to_float16, layers_that_may_overflow
+from aeroedge.compiler.rewrites.fp16 import layers_out_of_range, layers_that_may_overflow, to_float16
 from aeroedge.compiler.rewrites.raw_head import with_raw_head
 from aeroedge.compiler.rewrites.splits import without_splits
 from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS, Contract

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from aeroedge.models.network import Network
 
 STARTER, STARTER_FILE = "starter", Path(__file__).with_name("starter.safetensors")
+BUNDLED = {STARTER: STARTER_FILE, "starter-thermal": STARTER_FILE.with_stem("starter-thermal")}
 PAPERS_SIZE_HW, _PAPERS_CLASS_COUNT = (640, 640), 10
 
 
@@ -56,9 +57,9 @@ class Architecture(msgspec.Struct, frozen=True):
 
 
 def checkpoint_path(model: str | Path) -> Path | None:
-    """The file, if `model` is the starter or looks like a checkpoint."""
-    if model == STARTER and not Path(model).exists():
-        return STARTER_FILE
+    """The file, if `model` names a bundled checkpoint or looks like one of the user's."""
+    if isinstance(model, str) and model in BUNDLED and not Path(model).exists():
+        return BUNDLED[model]
     return Path(model) if Path(model).suffix.lower() == ".safetensors" else None
 
 

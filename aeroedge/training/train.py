@@ -21,7 +21,7 @@ from aeroedge.data import scenes
 from aeroedge.data.dataset import Dataset, ids_by_name
 from aeroedge.data.folder import find_splits, read_for_training
 from aeroedge.data.formats.split_names import UNNAMED
-from aeroedge.models.catalog import CATALOG, STARTER, Architecture, checkpoint_path
+from aeroedge.models.catalog import BUNDLED, CATALOG, Architecture, checkpoint_path
 from aeroedge.models.checkpoint import Checkpoint, Description
 from aeroedge.models.network import Network
 from aeroedge.training.learner import Learner
@@ -119,7 +119,7 @@ def _starting_point(model: str | Path) -> Checkpoint | None:
     if path := checkpoint_path(model):
         return Checkpoint.load(path)
     raise ModelError(
-        f"Cannot train {model}. Give {', '.join(CATALOG)}, {STARTER}, or a checkpoint from aeroedge train."
+        f"Cannot train {model}. Give {', '.join([*CATALOG, *BUNDLED])}, or a checkpoint from aeroedge train."
     )
 
 

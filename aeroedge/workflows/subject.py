@@ -13,7 +13,7 @@ from aeroedge.core.manifest import EngineFolder
 from aeroedge.core.prepared import Backend
 from aeroedge.core.progress import silent
 from aeroedge.evaluation.scores import FOR_SCORING, MOST_SCORED_IN_TILES, Detect
-from aeroedge.models.catalog import STARTER, checkpoint_path
+from aeroedge.models.catalog import BUNDLED, checkpoint_path
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.backends.select import host_network
 from aeroedge.runtime.decode import DecodeOptions
@@ -41,7 +41,7 @@ def open_subject(
         return
     if not Path(model).is_dir():
         build = f" Build it first: aeroedge build-engine {quote(str(model))}" if Path(model).is_file() else ""
-        raise InputError(f"{model} is not an engine folder, a .safetensors checkpoint or {STARTER}.{build}")
+        raise InputError(f"{model} is not an engine folder, a .safetensors checkpoint, {' or '.join(BUNDLED)}.{build}")
     if size_hw or device != "auto":
         raise InputError(f"{model} is an engine, whose size is fixed and whose device --backend chooses.")
     tile = EngineFolder.open(model).manifest.tiles_by_default if tile is None else tile

@@ -6,16 +6,19 @@ import pytest
 import safetensors.torch
 import torch
 
-from aeroedge import InputError, ModelError, ModelOptions, build_engine
+from aeroedge import InputError, ModelError, ModelOptions, build_engine, read_dataset
 from aeroedge.compiler.graphs import probe_inputs
 from aeroedge.compiler.importing.source import load_source, name_of
 from aeroedge.compiler.rewrites.raw_head import with_raw_head
 from aeroedge.compiler.rewrites.sparse_head import cells_to_keep
 from aeroedge.core.progress import silent
+from aeroedge.evaluation.matching import match
+from aeroedge.evaluation.scores import score
 from aeroedge.models.catalog import CATALOG, STARTER_FILE
 from aeroedge.models.checkpoint import Checkpoint, read_tensors
 from aeroedge.models.detector import host_network
 from aeroedge.runtime.backends.onnxruntime import cpu_network
+from aeroedge.workflows.subject import open_subject
 from tests.support.rewrites import assert_sparse_is_dense
 
 
@@ -56,6 +59,14 @@ def test_the_starter_is_small_and_saves_back_to_the_same_tensors():
     assert STARTER_FILE.stat().st_size < 5e6
     Checkpoint.load(STARTER_FILE).save(Path("copy.safetensors"))
     torch.testing.assert_close(read_tensors(Path("copy.safetensors"))[0], read_tensors(STARTER_FILE)[0], rtol=0, atol=0)
+
+
+def test_the_thermal_starter_is_found_by_name_and_finds_people_and_cars_in_real_pictures(shared):
+    dataset = read_dataset(shared / "hit-uav")
+    with open_subject("starter-thermal", None, "cpu", None, None) as subject:
+        scores = score([match(one, subject.detect(one.read())) for one in dataset.samples[::30]], dataset.class_names)
+    ap50 = {one.name: one.ap50 for one in scores.by_class}
+    assert ap50["person"] > 0.7 and ap50["car"] > 0.7
 
 
 def test_a_runs_checkpoint_is_named_after_its_run():

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import rasterio
 from pyproj import Transformer
 
 from aeroedge import Camera, InputError, Locator
@@ -13,6 +12,8 @@ from aeroedge.flight.pose import Altitude, Deviations, NoPose, Pose, from_angles
 from aeroedge.flight.terrain import Terrain
 from tests.support import aircraft, flights
 from tests.support.aircraft import HOME, HOME_M, SIZE_HW, boxes_at, misses_m, moved
+
+rasterio = pytest.importorskip("rasterio")
 
 AHEAD = flights.fixed_camera(-45)
 POSE = Pose(*HOME, 100, from_angles(0, 0, 0), Deviations(1, 1, 0.01, 0.03), home=HOME)

@@ -27,7 +27,7 @@ from aeroedge.core.files import recover_folder
 from aeroedge.core.manifest import SOURCE, EngineFolder
 from aeroedge.core.progress import Progress
 from aeroedge.data.formats import visdrone
-from aeroedge.models.catalog import CATALOG, STARTER, checkpoint_path
+from aeroedge.models.catalog import BUNDLED, CATALOG, checkpoint_path
 from aeroedge.runtime.preprocess import host_size_hw
 from aeroedge.video.sources.opening import FrameSource
 
@@ -38,7 +38,7 @@ ALL_CLASSES = "all"
 _FRAMES_FOR_SHAPE = 24
 _FACTORY = re.compile(r"(?P<module>[\w.]+|.+\.py):(?P<factory>[A-Za-z_]\w*)")
 _ACCEPTED = (
-    f"MODEL is {STARTER}, a checkpoint from aeroedge train, a name from aeroedge models, an ONNX file, "
+    f"MODEL is {', '.join(BUNDLED)}, a checkpoint from aeroedge train, a name from aeroedge models, an ONNX file, "
     "an engine folder, or module:factory for a function that returns a PyTorch module."
 )
 
