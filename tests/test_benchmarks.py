@@ -42,7 +42,9 @@ def test_a_box_is_matched_once_and_only_in_its_class():
 def test_the_gpu_benchmark_runs(gpu, play_tensorrt, onnx_file, monkeypatch, capsys):
     play_tensorrt("11")
     monkeypatch.setattr(sys, "argv", ["", "--model", str(onnx_file), "--calls", "1"])
-    runpy.run_path(ROOT / "benchmarks" / "gpu_pipeline.py")["main"]()
+    main = runpy.run_path(ROOT / "benchmarks" / "gpu_pipeline.py")["main"]
+    main.__globals__["SIZE_HW"] = (180, 320)  # the tests' tiny model would need hundreds of tiles for 4K
+    main()
     printed = capsys.readouterr().out
     assert f"on {gpu.name}, one CUDA graph" in printed and "| Lent NV12 |" in printed
 
