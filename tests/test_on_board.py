@@ -192,6 +192,8 @@ def test_the_onboard_example_announces_objects_and_ends_on_sigterm(cpu_engine):
 
 def test_poses_over_tcp_and_a_serial_port_and_a_link_that_comes_back():
     def feed(write, locator):
+        """The worst miss of the tenth frame that is placed. Earlier ones may be from within an outage."""
+        placed = 0
         for _ in range(100):
             now_s = time.monotonic()
             write(b"\x00noise" + b"".join(one.pack(mav) for one in aircraft.pose_messages(now_s, now_s)))
@@ -201,7 +203,10 @@ def test_poses_over_tcp_and_a_serial_port_and_a_link_that_comes_back():
                 frame, Detections(np.tile(aircraft.marks_seen_at(now_s - aircraft.DELAY_S), 2), *np.ones((2, 9)))
             )
             if np.isfinite(found.latitude).all():
-                return aircraft.misses_m(found, aircraft.MARKS).max()
+                misses_m, placed = aircraft.misses_m(found, aircraft.MARKS), placed + 1
+                assert (misses_m < found.error_m).all()
+                if placed == 10:
+                    return misses_m.max()
 
     Path("camera.toml").write_text(aircraft.CAMERA_FILE)
     mav, (cable, port) = aircraft.dialect.MAVLink(None, 1, 1), os.openpty()
