@@ -9,9 +9,8 @@ from pymavlink.dialects.v20 import ardupilotmega as dialect
 
 from aeroedge.flight.aircraft import Aircraft
 from aeroedge.flight.camera import Camera
-from aeroedge.flight.pose import Altitude, NoPose, Pose, quaternion_of
+from aeroedge.flight.pose import NoPose, Pose, quaternion_of
 from aeroedge.flight.readings import (
-    GPS_ALTITUDE_DEVIATION_M,
     Attitude,
     Estimator,
     Fix,
@@ -19,6 +18,7 @@ from aeroedge.flight.readings import (
     Home,
     Position,
     Reading,
+    autopilot_altitude,
     frame_of_gimbal,
 )
 from aeroedge.flight.timeline import Timeline
@@ -145,7 +145,7 @@ class Senders:
 def _reading_of(message: Any) -> Reading:
     name = message.get_type()
     if name == POSITION:
-        altitude = Altitude(message.alt / 1e3, "sea", GPS_ALTITUDE_DEVIATION_M)
+        altitude = autopilot_altitude(message.alt / 1e3)
         place = message.lat / 1e7, message.lon / 1e7, message.relative_alt / 1e3
         return Position(message.time_boot_ms / 1e3, *place, altitude)
     if name == ATTITUDE:

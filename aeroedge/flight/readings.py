@@ -13,7 +13,12 @@ _DEVIATION_BY_FIX_M = {3: 1.2, 4: 0.8, 5: 0.4, 6: 0.1}
 _PLAIN_FIX, _RTK = 3, 5
 _EKF_HAS_POSITION, _EKF_HOLDS_STILL = 16, 128  # EKF_POS_HORIZ_ABS and EKF_CONST_POS_MODE
 _YAW_LOCK, _YAW_IN_VEHICLE_FRAME, _YAW_IN_EARTH_FRAME = 16, 32, 64
-GPS_ALTITUDE_DEVIATION_M = 4.0
+_GPS_ALTITUDE_DEVIATION_M = 4.0
+
+
+def autopilot_altitude(metres: float) -> Altitude:
+    """Autopilots count it from the sea, and have it from their GPS."""
+    return Altitude(metres, "sea", _GPS_ALTITUDE_DEVIATION_M)
 
 
 def frame_of_gimbal(flags: int) -> GimbalFrame:

@@ -5,14 +5,13 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from aeroedge.core.contract import MAX_INPUT_SIDE, check_input_size
+from aeroedge.core.contract import MAX_INPUT_SIDE, Share, check_input_size
 from aeroedge.core.errors import InputError
 from aeroedge.core.letterbox import fitting_size_hw
 from aeroedge.models.catalog import PAPERS_SIZE_HW
 
 Count = Annotated[int, Meta(ge=1)]
 Side = Annotated[int, Meta(ge=64, le=MAX_INPUT_SIDE)]
-Share = Annotated[float, Meta(ge=0, le=1)]
 Scales = Annotated[tuple[Annotated[float, Meta(ge=0.25, le=4)], ...], Meta(min_length=1, max_length=8)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 PAPERS_EPOCHS = 300

@@ -6,6 +6,8 @@ from aeroedge.compiler.graphs import Tensor
 from aeroedge.compiler.importing.options import ModelOptions
 from aeroedge.core.contract import Head
 
+YOLOV6 = ModelOptions(iou=0.45)  # its releases have two kinds of head
+
 
 class FoundHead(NamedTuple):
     """The contract's two tensors, as new ends of the graph."""

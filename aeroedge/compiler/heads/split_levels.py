@@ -3,7 +3,7 @@
 import numpy as np
 
 from aeroedge.compiler.graphs import NodeMaker
-from aeroedge.compiler.heads.found import FoundHead
+from aeroedge.compiler.heads.found import YOLOV6, FoundHead
 from aeroedge.compiler.heads.levels import (
     channels_of,
     class_and_box_layers,
@@ -16,7 +16,6 @@ from aeroedge.compiler.heads.probe import Probe
 from aeroedge.compiler.importing.options import ModelOptions
 
 _OURS = "aeroedge/levels/"
-_YOLOV6 = ModelOptions(iou=0.45)
 _DAMO = ModelOptions(scale=1.0, placement="corner", pad_color=(0, 0, 0))
 
 
@@ -32,7 +31,7 @@ def find_split_head(probe: Probe) -> FoundHead | None:
         logits = node.joined([rows_of(node, layer, np.arange(class_count)) for layer in class_layers], class_count)
         return FoundHead(logits, distances, grid_head(family, class_count, levels, probe.spec, centre=centre), usual)
 
-    readings = [reading("YOLOv6", _YOLOV6, channels, centre=0.5)]
+    readings = [reading("YOLOv6", YOLOV6, channels, centre=0.5)]
     if channels_of(box_layers[0]) > 4:
         # DAMO-YOLO measures from each cell's corner. Its older weights have one class more, which it cuts off.
         readings += [reading("DAMO-YOLO", _DAMO, count, centre=0.0) for count in (channels, channels - 1) if count]

@@ -4,14 +4,13 @@ import numpy as np
 
 from aeroedge.compiler.graphs import Node, NodeMaker, Tensor
 from aeroedge.compiler.heads import objectness
-from aeroedge.compiler.heads.found import FoundHead
+from aeroedge.compiler.heads.found import YOLOV6, FoundHead
 from aeroedge.compiler.heads.levels import channels_of, find_levels, grid_head, rows_of
 from aeroedge.compiler.heads.probe import Probe, holds_scores, starts_with
 from aeroedge.compiler.importing.options import ModelOptions
 
 _OURS = "aeroedge/yolox/"
 _YOLOX = ModelOptions(channel_order="bgr", scale=1.0, placement="corner", iou=0.45, class_blind=True)
-_YOLOV6 = ModelOptions(iou=0.45)
 
 
 def find_yolox_head(probe: Probe) -> FoundHead | None:
@@ -29,7 +28,7 @@ def find_yolox_head(probe: Probe) -> FoundHead | None:
     for_classes = [objectness.class_map(graph, layer, np.arange(class_count)) for layer in class_layers]
     logits = objectness.logits_of_product(node, node.joined(for_objects, 1), node.joined(for_classes, class_count))
     distances = node.joined([_sides(node, layer) for layer in box_layers], 4)
-    found = FoundHead(logits, distances, head, _YOLOV6 if is_yolov6 else _YOLOX)
+    found = FoundHead(logits, distances, head, YOLOV6 if is_yolov6 else _YOLOX)
     if probe.confirms(found):
         return found
 

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from aeroedge.core.errors import InputError, first_line
-from aeroedge.flight.pose import Altitude, quaternion_of
+from aeroedge.flight.pose import quaternion_of
 from aeroedge.flight.readings import (
-    GPS_ALTITUDE_DEVIATION_M,
     Attitude,
     Estimator,
     Fix,
@@ -17,6 +16,7 @@ from aeroedge.flight.readings import (
     Home,
     Position,
     Reading,
+    autopilot_altitude,
 )
 
 START = b"\xa3\x95"
@@ -56,5 +56,5 @@ def _readings_of(fields: dict[str, Any], time_s: float) -> Iterator[Reading]:
     # POS is the estimator's position. Logs from before it have their height above home in GPS.
     height_m = fields.get("RelHomeAlt") if name == "POS" else fields.get("RelAlt", fields.get("RAlt"))
     if name in ("POS", "GPS") and height_m is not None:
-        altitude = Altitude(fields["Alt"], "sea", GPS_ALTITUDE_DEVIATION_M)
+        altitude = autopilot_altitude(fields["Alt"])
         yield Position(time_s, fields["Lat"], fields["Lng"], height_m, altitude)

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from aeroedge.core.errors import InputError, first_line, require
-from aeroedge.flight.pose import Altitude
 from aeroedge.flight.readings import (
-    GPS_ALTITUDE_DEVIATION_M,
     Attitude,
     Estimator,
     Fix,
@@ -18,6 +16,7 @@ from aeroedge.flight.readings import (
     Home,
     Position,
     Reading,
+    autopilot_altitude,
     frame_of_gimbal,
 )
 
@@ -85,7 +84,7 @@ def _positions(topics: Topics) -> Stamped:
         home_m = float(homes["alt"][max(home_times_s.searchsorted(boot_s, "right") - 1, 0)])
         if is_valid == 0:
             latitude = longitude = 0.0
-        altitude = Altitude(altitude_m, "sea", GPS_ALTITUDE_DEVIATION_M)
+        altitude = autopilot_altitude(altitude_m)
         yield boot_s, Position(boot_s, latitude, longitude, altitude_m - home_m, altitude)
 
 

@@ -120,11 +120,23 @@ __device__ Cell cell_of(const Column& column, int listed_at, const float* grid) 
     return {row_of(column, listed_at) + 0.5f, row_of(column, listed_at + 1) + 0.5f, row_of(column, listed_at + 2)};
 }
 
-// A candidate's place is the number of better keys.
-__device__ int place_of(Key key, const Key* keys, int count) {
+struct Candidate {
+    int cell, class_id;
+    int place;  // once sorted: the number of better keys
+};
+
+// This thread's. False if it has none.
+__device__ bool find_candidate(const Job* job, const Key* all_keys, const Key* best_keys, int limit, int classes,
+                               Candidate* candidate) {
+    int mine = blockIdx.x * blockDim.x + threadIdx.x, count = min(job->candidates, limit);
+    if (mine >= count) return false;
+    const Key* keys = job->candidates > limit ? best_keys : all_keys;
+    Key key = keys[mine];
     int place = 0;
     for (int i = 0; i < count; i++) place += keys[i] > key;
-    return place;
+    unsigned index = ~(unsigned)key;
+    *candidate = {(int)(index / classes), (int)(index % classes), place};
+    return true;
 }
 
 // One thread a candidate.
@@ -134,21 +146,18 @@ extern "C" __global__ void sort_and_decode(Job* job, const Key* __restrict__ all
                                            const void* __restrict__ distances, int distances_are_half, int bins,
                                            int listed_at, const float* __restrict__ grid, int classes, int cells,
                                            Box* __restrict__ sorted) {
-    int candidate = blockIdx.x * blockDim.x + threadIdx.x, count = min(job->candidates, limit);
-    if (candidate >= count) return;
-    const Key* keys = job->candidates > limit ? best_keys : all_keys;
-    unsigned index = ~(unsigned)keys[candidate];
-    int class_id = index % classes;
-    Column column = {distances, distances_are_half, cells, (int)(index / classes)};
+    Candidate candidate;
+    if (!find_candidate(job, all_keys, best_keys, limit, classes, &candidate)) return;
+    Column column = {distances, distances_are_half, cells, candidate.cell};
     Cell cell = cell_of(column, listed_at, grid);
     Box box = {(cell.x - distance_to(column, 0, bins)) * cell.stride,
                (cell.y - distance_to(column, 1, bins)) * cell.stride,
                (cell.x + distance_to(column, 2, bins)) * cell.stride,
                (cell.y + distance_to(column, 3, bins)) * cell.stride,
-               load(logits, logits_are_half, (long long)class_id * cells + column.cell),
-               class_id};
+               load(logits, logits_are_half, (long long)candidate.class_id * cells + candidate.cell),
+               candidate.class_id};
     if (!(is_finite(box.x1) && is_finite(box.y1) && is_finite(box.x2) && is_finite(box.y2))) job->not_finite = 1;
-    sorted[place_of(keys[candidate], keys, count)] = box;
+    sorted[candidate.place] = box;
 }
 
 __device__ bool overlaps(const Box& a, const Box& b, float iou, int class_blind) {

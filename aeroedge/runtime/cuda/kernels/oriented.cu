@@ -11,12 +11,9 @@ extern "C" __global__ void sort_and_turn(Job* job, const Key* __restrict__ all_k
                                          const void* __restrict__ distances, int distances_are_half, int bins,
                                          int listed_at, const float* __restrict__ grid, int classes, int cells,
                                          OrientedBox* __restrict__ sorted, int angle_is_logit) {
-    int candidate = blockIdx.x * blockDim.x + threadIdx.x, count = min(job->candidates, limit);
-    if (candidate >= count) return;
-    const Key* keys = job->candidates > limit ? best_keys : all_keys;
-    unsigned index = ~(unsigned)keys[candidate];
-    int class_id = index % classes;
-    Column column = {distances, distances_are_half, cells, (int)(index / classes)};
+    Candidate candidate;
+    if (!find_candidate(job, all_keys, best_keys, limit, classes, &candidate)) return;
+    Column column = {distances, distances_are_half, cells, candidate.cell};
     Cell cell = cell_of(column, listed_at, grid);
 
     float angle = row_of(column, 4 * bins);
@@ -37,9 +34,9 @@ extern "C" __global__ void sort_and_turn(Job* job, const Key* __restrict__ all_k
         bounds.x2 = i ? fmaxf(bounds.x2, x) : x;
         bounds.y2 = i ? fmaxf(bounds.y2, y) : y;
     }
-    bounds.logit = load(logits, logits_are_half, (long long)class_id * cells + column.cell);
-    bounds.class_id = class_id;
-    sorted[place_of(keys[candidate], keys, count)] = box;
+    bounds.logit = load(logits, logits_are_half, (long long)candidate.class_id * cells + candidate.cell);
+    bounds.class_id = candidate.class_id;
+    sorted[candidate.place] = box;
 }
 
 // A box's centre and covariance.
