@@ -8,6 +8,7 @@ from typing import Any, get_type_hints
 from typer.core import TyperCommand, TyperGroup
 
 from aeroedge.core.errors import InputError
+from aeroedge.core.option_names import named_as_flags
 from aeroedge.core.redaction import scrubbed, shown
 
 
@@ -15,7 +16,8 @@ class Commands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         """A usage error quotes what was typed, which may be a camera's address with its password."""
         try:
-            return super().invoke(ctx)
+            with named_as_flags():
+                return super().invoke(ctx)
         except Exception as error:
             if message := getattr(error, "message", None):
                 vars(error)["message"] = without_typed_secrets(message, ctx.meta[__name__])
