@@ -46,10 +46,10 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# make compare MODELS='a.onnx b.onnx' DATA=folder CALIBRATION=folder
+# make compare MODELS='a.onnx b.onnx' DATA=folder GATE=folder CALIBRATION=folder
 compare: .venv/.installed .venv-peer/.installed
 	$(BIN)/python benchmarks/against_ultralytics.py --peer-python .venv-peer/bin/python --data $(DATA) \
-	    --calibration $(CALIBRATION) $(if $(FLOAT_ONLY),--float-only) $(MODELS)
+	    --gate $(GATE) --calibration $(CALIBRATION) $(if $(FLOAT_ONLY),--float-only) $(MODELS)
 
 # make compare-tiles MODEL=a.onnx DATA=folder CALIBRATION=folder
 compare-tiles: .venv/.installed .venv-peer/.installed

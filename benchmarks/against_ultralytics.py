@@ -35,7 +35,9 @@ from aeroedge.video.sources.opening import Images
 
 FRAMES, CALLS, STARTS = 20, 100, 3
 PEER_CALIBRATION_FRAMES = 300
-OURS, HERE = "aeroedge", Path(__file__).resolve().parent
+OURS = "aeroedge"
+DEFAULT_BUILD = "Default build"
+HERE = Path(__file__).resolve().parent
 ENVIRONMENT = os.environ | {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false"}
 
 
@@ -96,6 +98,18 @@ def print_table(title, figures):
         ratio = f"{one['total_ms'] / ours['total_ms']:.2f}x" if ours and side != OURS else ""
         rest = f"{one['ap']:.2f} | {one['outside_ms']:.1f} | {one['start_s']:.2f} | {one['peak_mb']:.0f}"
         print(f"| {side} | {runs_on} | {one['total_ms']:.1f} | {ratio} | {rest} |", flush=True)
+    print_best_against_best(figures)
+
+
+def print_best_against_best(figures):
+    """The headline: our default build beside the peer's fastest export."""
+    ours = [row for (_, runs_on), row in figures.items() if runs_on.startswith(DEFAULT_BUILD)]
+    if not ours:
+        return
+    peers = {runs_on: row for (side, runs_on), row in figures.items() if side != OURS}
+    fastest = min(peers, key=lambda runs_on: peers[runs_on]["total_ms"])
+    ratio = peers[fastest]["total_ms"] / ours[0]["total_ms"]
+    print(f"\nThe default build is {ratio:.2f} times as fast as Ultralytics' fastest, {fastest}.", flush=True)
 
 
 def print_rewrites(model, engine, image):
@@ -153,11 +167,11 @@ def compare(model, arguments, scratch):
     engines = {}
     for runs_on, backend in {"ONNX Runtime FP32": "onnxruntime", "OpenVINO FP32": "openvino"}.items():
         choices = {"backend": backend, "precision": "fp32", "options": aeroedge.ModelOptions(frame_hw=(1080, 1920))}
-        engines[runs_on] = aeroedge.build_engine(model, scratch / backend, val=arguments.data, **choices).path
+        engines[runs_on] = aeroedge.build_engine(model, scratch / backend, val=arguments.gate, **choices).path
     if not arguments.float_only:
         manifest = build_by_default(model, engine, arguments)
         backend = "OpenVINO" if manifest.backend == "openvino" else "ONNX Runtime"
-        engines[f"{backend} {manifest.precision.upper()}"] = engine
+        engines[f"{DEFAULT_BUILD}: {backend} {manifest.precision.upper()}"] = engine
     contract, peer_python = (
         aeroedge.inspect_engine(scratch / "openvino").contract,
         Path(arguments.peer_python).absolute(),
@@ -175,7 +189,7 @@ def compare(model, arguments, scratch):
 
 def build_by_default(model, engine, arguments):
     build = ["build-engine", model, "-o", engine, "--frame", "1920x1080"]
-    build += ["--calibration", arguments.calibration, "--val", arguments.data]
+    build += ["--calibration", arguments.calibration, "--val", arguments.gate]
     with subprocess.Popen([sys.executable, "-m", "aeroedge", *build]) as process:
         peak_gb = os.wait4(process.pid, 0)[2].ru_maxrss / 2**20
     print(f"The build's peak memory was {peak_gb:.1f} GB.", flush=True)
@@ -185,7 +199,8 @@ def build_by_default(model, engine, arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path, help="ONNX files exported by Ultralytics, or starter")
-    parser.add_argument("--data", required=True, help="a labelled dataset of real images")
+    parser.add_argument("--data", required=True, help="a labelled dataset of real images, which no build sees")
+    parser.add_argument("--gate", required=True, help="other labelled images, on which our builds make their choices")
     parser.add_argument("--calibration", required=True, help="a folder of other real images")
     parser.add_argument("--peer-python", required=True, help="a Python that has Ultralytics, OpenVINO and NNCF")
     parser.add_argument("--float-only", action="store_true", help="leave out INT8, which takes most of the time")
