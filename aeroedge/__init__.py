@@ -122,8 +122,9 @@ def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'aeroedge' has no attribute {name!r}")
     if name in ("train", "fine_tune"):
-        for module in ("torch", "safetensors", "matplotlib", "cv2"):
-            require(module, "train,opencv" if module == "cv2" else "train")
+        for module in ("torch", "safetensors", "matplotlib"):
+            require(module, "train")
+        require("cv2", "train,opencv")
     if name in ("benchmark_engines", "demo"):
         for module in ("jinja2", "matplotlib", "psutil"):
             require(module, "train" if name == "demo" else "benchmark")

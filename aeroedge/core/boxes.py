@@ -4,13 +4,16 @@ import numpy as np
 
 
 def areas(xyxy: np.ndarray) -> np.ndarray:
-    return (xyxy[:, 2].astype(np.float64) - xyxy[:, 0]) * (xyxy[:, 3].astype(np.float64) - xyxy[:, 1])
+    widths = xyxy[:, 2].astype(np.float64) - xyxy[:, 0]
+    heights = xyxy[:, 3].astype(np.float64) - xyxy[:, 1]
+    return widths * heights
 
 
 def intersections(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """(len(a), len(b)) areas."""
-    one, other = a.T[:, :, None].astype(np.float64), b.T[:, None].astype(np.float64)
-    width, height = (np.minimum(one[2:], other[2:]) - np.maximum(one[:2], other[:2])).clip(0)
+    a = a.T[:, :, None].astype(np.float64)  # (4, len(a), 1)
+    b = b.T[:, None].astype(np.float64)  # (4, 1, len(b))
+    width, height = (np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2])).clip(0)
     return width * height
 
 
@@ -34,14 +37,19 @@ def expand_ranges(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np
     """Every (i, j) with starts[i] <= j < stops[i]. With sorted boxes, this pairs near ones and skips all others."""
     counts = np.maximum(stops - starts, 0)
     rows = np.arange(len(counts)).repeat(counts)
-    return rows, np.arange(len(rows)) + (starts + counts - counts.cumsum()).repeat(counts)
+    first_pair_of_row = counts.cumsum() - counts
+    columns = np.arange(len(rows)) + (starts - first_pair_of_row).repeat(counts)
+    return rows, columns
 
 
 def pairs_along_x(x1: np.ndarray, x2: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The pairs of boxes whose spans in x overlap, each once."""
     by_x = x1.argsort()
-    one, other = expand_ranges(np.arange(1, len(by_x) + 1), x1.take(by_x).searchsorted(x2.take(by_x)))
-    return by_x.take(one), by_x.take(other)
+    # In that order, a box overlaps those from the next one up to the first that starts past its right edge.
+    starts = np.arange(1, len(by_x) + 1)
+    stops = x1.take(by_x).searchsorted(x2.take(by_x))
+    first, second = expand_ranges(starts, stops)
+    return by_x.take(first), by_x.take(second)
 
 
 def survivors(count: int, better: np.ndarray, worse: np.ndarray) -> np.ndarray:
@@ -49,12 +57,14 @@ def survivors(count: int, better: np.ndarray, worse: np.ndarray) -> np.ndarray:
 
     Each round settles at least the best unsettled box; real frames take two or three rounds.
     """
-    alive, before = np.ones(count, bool), None
-    while before != (before := alive.tobytes()):
-        beaten = worse[alive[better]]
-        alive[:] = True
-        alive[beaten] = False
-    return alive
+    alive = np.ones(count, bool)
+    while True:
+        suppressed = worse[alive[better]]
+        next_alive = np.ones(count, bool)
+        next_alive[suppressed] = False
+        if next_alive.tobytes() == alive.tobytes():  # several times faster than array_equal on small arrays
+            return alive
+        alive = next_alive
 
 
 def share_inside(xyxy: np.ndarray, regions: np.ndarray) -> np.ndarray:
@@ -62,12 +72,15 @@ def share_inside(xyxy: np.ndarray, regions: np.ndarray) -> np.ndarray:
     if not len(regions):
         return np.zeros(len(xyxy))
     # The regions' edges cut the plane into a grid, each of whose cells is either wholly covered or not at all.
-    xs, ys = np.unique(regions[:, ::2]), np.unique(regions[:, 1::2])
+    xs = np.unique(regions[:, ::2])
+    ys = np.unique(regions[:, 1::2])
     covered = np.zeros((len(ys) - 1, len(xs) - 1))
     for x1, y1, x2, y2 in regions:
-        covered[slice(*ys.searchsorted([y1, y2])), slice(*xs.searchsorted([x1, x2]))] = 1
-    widths, heights = (
-        np.diff(edges.astype(np.float64).clip(xyxy[:, [axis]], xyxy[:, [axis + 2]]))
-        for axis, edges in enumerate((xs, ys))
-    )
-    return (heights @ covered * widths).sum(axis=1) / np.maximum(areas(xyxy), 1e-9)
+        left, right = xs.searchsorted([x1, x2])
+        top, bottom = ys.searchsorted([y1, y2])
+        covered[top:bottom, left:right] = 1
+    # How much of each of the grid's columns and rows lies within each box.
+    widths = np.diff(xs.astype(np.float64).clip(xyxy[:, [0]], xyxy[:, [2]]))  # (n, columns)
+    heights = np.diff(ys.astype(np.float64).clip(xyxy[:, [1]], xyxy[:, [3]]))  # (n, rows)
+    covered_areas = (heights @ covered * widths).sum(axis=1)
+    return covered_areas / np.maximum(areas(xyxy), 1e-9)

@@ -7,7 +7,7 @@ distances  (batch, 4, cells)           left, top, right and bottom from the cell
 That is the plain contract, in float32. A prepared graph may differ from it: see `Head` and `Contract.float16`.
 """
 
-from math import prod
+from math import ceil, prod
 from typing import Annotated, Literal
 
 import msgspec
@@ -16,8 +16,11 @@ import numpy as np
 from aeroedge.core.errors import InputError
 from aeroedge.core.letterbox import Letterbox, Placement, fit
 
-IMAGES, LOGITS, DISTANCES = "images", "logits", "distances"
-MAX_INPUT_SIDE, MAX_BATCH = 8192, 64
+IMAGES = "images"
+LOGITS = "logits"
+DISTANCES = "distances"
+MAX_INPUT_SIDE = 8192
+MAX_BATCH = 64
 
 ChannelOrder = Literal["rgb", "bgr"]
 Triple = tuple[float, float, float]
@@ -54,7 +57,8 @@ class InputSpec(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         check_input_size(self.size_hw)
-        if not (np.isfinite([self.scale, *self.mean, *self.std]).all() and min(self.scale, *self.std) > 0):
+        all_finite = np.isfinite([self.scale, *self.mean, *self.std]).all()
+        if not all_finite or min(self.scale, *self.std) <= 0:
             raise InputError(
                 f"Found scale {self.scale}, mean {self.mean} and std {self.std}. "
                 "All must be finite, and scale and std above zero."
@@ -78,7 +82,8 @@ class InputSpec(msgspec.Struct, frozen=True):
         """(3, 3) float32, a column a channel: input = pixel * gain + bias, and `pad` outside the picture."""
         gain = (self.scale / np.array(self.std)).astype(np.float32)
         bias = (-np.array(self.mean) / self.std).astype(np.float32)
-        return np.stack([gain, bias, np.array(self.pad_color, np.float32) * gain + bias])
+        pad = np.array(self.pad_color, np.float32) * gain + bias
+        return np.stack([gain, bias, pad])
 
 
 class Head(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -114,8 +119,12 @@ class Head(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def __post_init__(self) -> None:
         """Engine folders before version 5 store no kind."""
-        if self.kind == "grid" and (self.sparse or not self.strides):
-            msgspec.structs.force_setattr(self, "kind", "sparse" if self.sparse else "boxes")
+        if self.kind != "grid":
+            return
+        if self.sparse:
+            msgspec.structs.force_setattr(self, "kind", "sparse")
+        elif not self.strides:
+            msgspec.structs.force_setattr(self, "kind", "boxes")
 
     @property
     def has_levels(self) -> bool:
@@ -131,8 +140,9 @@ class Head(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def box_rows(self) -> int:
-        """Of the distances: all but those that list the cells."""
-        return 4 * self.bins + self.is_oriented
+        """The rows of `distances` that describe a box: all but those that list the cells."""
+        angle_rows = 1 if self.is_oriented else 0
+        return 4 * self.bins + angle_rows
 
     def grid(self, size_hw: tuple[int, int]) -> np.ndarray:
         """Every cell of its levels at this input size."""
@@ -149,7 +159,9 @@ class Contract(msgspec.Struct, frozen=True, omit_defaults=True):
     def __post_init__(self) -> None:
         """The kernels size their buffers by this, and a manifest may have been edited."""
         head = self.head
-        if not (head.class_names and 0 < head.cell_count <= MAX_INPUT_SIDE**2 and min(head.strides, default=1) > 0):
+        has_cells = 0 < head.cell_count <= MAX_INPUT_SIDE**2
+        strides_are_positive = all(stride > 0 for stride in head.strides)
+        if not (head.class_names and has_cells and strides_are_positive):
             raise InputError(
                 f"The head has {len(head.class_names)} classes, {head.cell_count} cells, strides {head.strides}."
             )
@@ -161,8 +173,12 @@ class Contract(msgspec.Struct, frozen=True, omit_defaults=True):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         cells = self.head.cell_count
         rows = self.head.box_rows + (3 if self.head.lists_cells else 0)
-        of_one = {IMAGES: self.input.shape[1:], LOGITS: (len(self.head.class_names), cells), DISTANCES: (rows, cells)}
-        return {name: (self.batch, *shape) for name, shape in of_one.items()}
+        of_one_image = {
+            IMAGES: self.input.shape[1:],
+            LOGITS: (len(self.head.class_names), cells),
+            DISTANCES: (rows, cells),
+        }
+        return {name: (self.batch, *shape) for name, shape in of_one_image.items()}
 
     @property
     def dtypes(self) -> dict[str, np.dtype]:
@@ -178,11 +194,13 @@ class Contract(msgspec.Struct, frozen=True, omit_defaults=True):
         return np.repeat(np.array([[0], [0], [1]], np.float32), self.head.cell_count, axis=1)
 
     def plain(self) -> "Contract":
-        """That of the float model at this size: dense, decoded, in float32, for one image."""
-        return self.plain_at(self.input.size_hw) if self.head.has_levels else Contract(self.input, self.head)
+        """The contract of the float model at this size: dense, decoded, in float32, for one image."""
+        if self.head.has_levels:
+            return self.plain_at(self.input.size_hw)
+        return Contract(self.input, self.head)
 
     def plain_at(self, size_hw: tuple[int, int]) -> "Contract":
-        """For a head that has levels."""
+        """The plain contract at another input size. The head must have levels."""
         cell_count = self.head.grid(size_hw).shape[1]
         head = msgspec.structs.replace(
             self.head, kind="grid", cell_count=cell_count, sparse=(), bins=1, lists_cells=False
@@ -191,7 +209,9 @@ class Contract(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def map_size_hw(size_hw: tuple[int, int], stride: int) -> tuple[int, int]:
-    return -(-size_hw[0] // stride), -(-size_hw[1] // stride)
+    """The size of the feature map at this stride."""
+    height, width = size_hw
+    return ceil(height / stride), ceil(width / stride)
 
 
 def grid_cells(size_hw: tuple[int, int], strides: tuple[int, ...], anchors: int = 1, centre: float = 0.5) -> np.ndarray:
@@ -204,8 +224,10 @@ def grid_cells(size_hw: tuple[int, int], strides: tuple[int, ...], anchors: int 
 
 
 def boxes_xyxy(distances: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    """(4, n) corners in input pixels, from decoded distances and their (3, n) cells. An angle is passed over."""
-    return np.concatenate([cells[:2] - distances[:2], cells[:2] + distances[2:4]]) * cells[2]
+    """(4, n) corners in input pixels, from decoded distances and their (3, n) cells. An angle is ignored."""
+    centres = cells[:2]
+    strides = cells[2]
+    return np.concatenate([centres - distances[:2], centres + distances[2:4]]) * strides
 
 
 def turned_corners(distances: np.ndarray, cells: np.ndarray, coding: AngleCoding) -> np.ndarray:
@@ -214,13 +236,19 @@ def turned_corners(distances: np.ndarray, cells: np.ndarray, coding: AngleCoding
     x, y, stride = cells[:, :, None]
     radians = radians_of(angle, coding)
     cos, sin = np.cos(radians), np.sin(radians)
-    along, across = np.hstack([right, right, -left, -left]), np.hstack([bottom, -top, -top, bottom])
-    return np.dstack([(x + (along * cos - across * sin)) * stride, (y + (along * sin + across * cos)) * stride])
+    # (n, 4): each corner's offset from the cell's centre, along the box's own axes.
+    along = np.hstack([right, right, -left, -left])
+    across = np.hstack([bottom, -top, -top, bottom])
+    corners_x = (x + (along * cos - across * sin)) * stride
+    corners_y = (y + (along * sin + across * cos)) * stride
+    return np.dstack([corners_x, corners_y])
 
 
 def radians_of(angle: np.ndarray, coding: AngleCoding) -> np.ndarray:
     """Clockwise in the picture. A logit spans half a turn, from -45 degrees."""
-    return (scores_of(angle) - np.float32(0.25)) * np.float32(np.pi) if coding == "logit" else angle
+    if coding == "radians":
+        return angle
+    return (scores_of(angle) - np.float32(0.25)) * np.float32(np.pi)
 
 
 def read_cells(
@@ -229,7 +257,8 @@ def read_cells(
     """The decoded distances and the (3, n) cells at n positions of one image's output. `cells` is the contract's."""
     rows = distances.take(positions, axis=1).astype(np.float32)
     if head.lists_cells:
-        return decoded(rows, head), rows[-3:] + np.array([[0.5], [0.5], [0]], np.float32)
+        to_centres = np.array([[0.5], [0.5], [0]], np.float32)  # from column, row and stride
+        return decoded(rows, head), rows[-3:] + to_centres
     return decoded(rows, head), cells.take(positions, axis=1)
 
 
@@ -247,7 +276,8 @@ def mean_of_bins(rows: np.ndarray) -> np.ndarray:
     logits = rows.reshape(4, bins, rows.shape[1])
     with np.errstate(invalid="ignore"):  # infinity gives NaN, which the caller reports
         weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-    return (weights * np.arange(bins, dtype=np.float32)[:, None]).sum(axis=1) / weights.sum(axis=1)
+    bin_values = np.arange(bins, dtype=np.float32)[:, None]
+    return (weights * bin_values).sum(axis=1) / weights.sum(axis=1)
 
 
 def scores_of(logits: np.ndarray) -> np.ndarray:

@@ -9,4 +9,5 @@ def metres_from(origin: tuple[float, float], latitude: np.ndarray | float, longi
     """(..., 2): north and east of a latitude and longitude. The 180th meridian is no edge."""
     east_deg = (np.subtract(longitude, origin[1]) + 180) % 360 - 180
     north_deg = np.subtract(latitude, origin[0])
-    return np.stack([north_deg, east_deg * np.cos(np.radians(origin[0]))], axis=-1) * METRES_PER_DEGREE
+    east_scale = np.cos(np.radians(origin[0]))  # meridians draw together towards the poles
+    return np.stack([north_deg, east_deg * east_scale], axis=-1) * METRES_PER_DEGREE

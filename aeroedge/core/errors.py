@@ -42,4 +42,5 @@ def require(module: str, extra: str) -> ModuleType:
 
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, to quote in one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:400]
+    lines = str(error).strip().splitlines()
+    return lines[0][:400] if lines else type(error).__name__

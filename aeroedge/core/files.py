@@ -16,7 +16,8 @@ import msgspec
 from aeroedge.core.errors import AeroEdgeError, InputError
 
 T = TypeVar("T")
-_WORK, _OLD = "work", "old"
+_WORK = "work"  # within a scratch folder
+_OLD = "old"  # within that: the folder that is being replaced
 
 
 @contextmanager
@@ -33,7 +34,8 @@ def make_parent(target: Path) -> None:
 
 
 def _scratch_path(target: Path) -> Path:
-    return target.with_name(f".aeroedge-{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:12]}")
+    name_hash = hashlib.sha256(os.fsencode(target.name)).hexdigest()
+    return target.with_name(f".aeroedge-{name_hash[:12]}")
 
 
 def recover_folder(target: Path) -> None:
@@ -84,12 +86,15 @@ def _scratch_beside(target: Path) -> Iterator[Path]:
 
 def append_whole(file: FileIO, data: bytes) -> None:
     """If the disk fills up half way, the part that fitted is taken back."""
-    start, rest = file.tell(), memoryview(data)
+    start = file.tell()
+    rest = memoryview(data)
     try:
         while rest:
-            rest = rest[file.write(rest) :]
+            written = file.write(rest)
+            rest = rest[written:]
     except OSError:
-        file.truncate(file.seek(start))
+        file.seek(start)
+        file.truncate()
         raise
 
 
@@ -128,18 +133,19 @@ def whole_folder(target: Path, owned: Collection[str]) -> Iterator[Path]:
     """
     target = target.resolve()
     with _scratch_beside(target) as scratch:
-        (draft := scratch / "new").mkdir()
+        draft = scratch / "new"
+        draft.mkdir()
         yield draft
         written = [path for path in draft.rglob("*") if path.is_file()]
         for path in written:
             _flush(path)
         replaced = {target / name for name in owned} | {target / path.relative_to(draft) for path in written}
 
-        def not_the_users(folder: str, names: list[str]) -> list[str]:
+        def replaced_among(folder: str, names: list[str]) -> list[str]:
             return [name for name in names if Path(folder, name) in replaced]
 
         if target.exists():
-            shutil.copytree(target, draft, symlinks=True, dirs_exist_ok=True, ignore=not_the_users)
+            shutil.copytree(target, draft, symlinks=True, dirs_exist_ok=True, ignore=replaced_among)
             target.rename(scratch / _OLD)
         draft.rename(target)
         sync_folder(target.parent)  # before the old folder is deleted
@@ -170,23 +176,29 @@ def to_json(value: object) -> bytes:
 
 
 def in_any_case(path: Path) -> Path:
-    """As Windows and macOS would find it."""
-    if path.exists() or not (parent := in_any_case(path.parent)).is_dir():
+    """The file that Windows and macOS would find, since they ignore letter case. If there is none, `path` itself."""
+    if path.exists():
         return path
-    return _entries_by_folded_name(parent, parent.stat().st_mtime_ns).get(path.name.casefold(), path)
+    parent = in_any_case(path.parent)
+    if not parent.is_dir():
+        return path
+    entries = _entries_by_folded_name(parent, parent.stat().st_mtime_ns)
+    return entries.get(path.name.casefold(), path)
 
 
 @lru_cache(maxsize=16)
 def _entries_by_folded_name(folder: Path, _changed_ns: int) -> dict[str, Path]:
-    """Kept, since a list may name every image of a large folder in the wrong case."""
+    """Cached, since a list may name every image of a large folder in the wrong case. A change of time renews it."""
     return {path.name.casefold(): path for path in folder.iterdir()}
 
 
 def read_toml(path: str | Path, kind: type[T], title: str) -> T:
     """A file that users write. Letter case does not matter, keys may have hyphens, and numbers may be in quotes."""
     try:
-        written = msgspec.toml.decode(Path(path).read_text(encoding="utf-8-sig").lower())
-        return msgspec.convert({key.replace("-", "_"): value for key, value in written.items()}, kind, strict=False)
+        text = Path(path).read_text(encoding="utf-8-sig")
+        written = msgspec.toml.decode(text.lower())
+        fields = {key.replace("-", "_"): value for key, value in written.items()}
+        return msgspec.convert(fields, kind, strict=False)
     except (OSError, UnicodeError, msgspec.DecodeError, InputError) as error:
         keys = ", ".join(field.name for field in msgspec.structs.fields(kind))  # type: ignore[arg-type]
         raise InputError(

@@ -10,7 +10,8 @@ class FixedOptions:
 
     def _fix(self, **options: object) -> None:
         """Make each readable under its name."""
-        vars(self).update(options, _options=frozenset(options))
+        vars(self).update(options)
+        self._options = frozenset(options)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in self._options:

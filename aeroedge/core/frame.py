@@ -63,34 +63,43 @@ class Frame:
 
     def copied(self) -> "Frame":
         """With NumPy planes of its own, so that a camera can have its buffer back."""
-        planes = (plane.copy_to_host() if hasattr(plane, "copy_to_host") else np.array(plane) for plane in self.planes)
-        return replace(self, planes=tuple(planes))
+        return replace(self, planes=tuple(map(_copy_to_host, self.planes)))
 
     def cropped(self, left: int, top: int, right: int, bottom: int) -> "Frame":
         """A view. For YUV, `left` and `top` must be even."""
-        chroma = np.s_[top // 2 : (bottom + 1) // 2, left // 2 : (right + 1) // 2]
-        planes = self.planes[0][top:bottom, left:right], *(plane[chroma] for plane in self.planes[1:])
-        return replace(self, planes=planes)
+        planes = [self.planes[0][top:bottom, left:right]]
+        for chroma in self.planes[1:]:  # at half the size
+            planes.append(chroma[top // 2 : (bottom + 1) // 2, left // 2 : (right + 1) // 2])
+        return replace(self, planes=tuple(planes))
+
+
+def _copy_to_host(plane: Any) -> np.ndarray:
+    return plane.copy_to_host() if hasattr(plane, "copy_to_host") else np.array(plane)
 
 
 def as_frame(image: Any, stretch: Stretcher | None = None) -> Frame:
     """A Frame, or a BGR or grey array as one. Raw grey goes through `stretch`, or else is stretched by itself."""
     if isinstance(image, np.ndarray) and image.shape[2:] == (3,):
-        # `rgb[..., ::-1]` is turned back, since copying such a view is slow.
-        return Frame((image[..., ::-1],), "rgb") if image.strides[2] == -1 else Frame((image,))
+        if image.strides[2] == -1:  # it is `rgb[..., ::-1]`. Turn it back, since copying such a view is slow.
+            return Frame((image[..., ::-1],), "rgb")
+        return Frame((image,))
     if isinstance(image, Frame):
         return image
     if image is None or isinstance(image, str | Path):
         raise InputError(f"The image is {image!r}, and pixels are needed. aeroedge.open_source(path) reads files.")
     shape = tuple(getattr(image, "shape", ()))
-    if len(shape) == 2 or shape[2:] == (1,):
-        return _grey_frame(image if len(shape) == 2 else image[:, :, 0], stretch)
+    if len(shape) == 2:
+        return _grey_frame(image, stretch)
+    if shape[2:] == (1,):
+        return _grey_frame(image[:, :, 0], stretch)
     return Frame((image,))
 
 
 def _grey_frame(image: Any, stretch: Stretcher | None) -> Frame:
-    if isinstance(image, np.ndarray) and image.dtype.kind in "iuf" and image.itemsize > 1 and image.size:
-        return Frame(((stretch or Stretcher())(image),), "gray")
+    has_over_8_bits = isinstance(image, np.ndarray) and image.dtype.kind in "iuf" and image.itemsize > 1
+    if has_over_8_bits and image.size:
+        to_8_bits = stretch or Stretcher()
+        return Frame((to_8_bits(image),), "gray")
     if tuple(image.shape) in _STACKED_YUV_SHAPES:
         raise InputError(
             f"The frame has shape {tuple(image.shape)}, which is that of NV12 or I420 in one array. Pass its planes, "
@@ -140,9 +149,11 @@ def yuv_to_rgb(matrix: str, full_range: bool) -> np.ndarray:
     """(3, 4) integers M, where RGB = M @ (Y, U, V, 1) / MATRIX_UNIT."""
     red, blue = _RED_BLUE_WEIGHTS[matrix]
     green = 1 - red - blue
-    from_v, from_u = 2 * (1 - red), 2 * (1 - blue)
+    from_v = 2 * (1 - red)
+    from_u = 2 * (1 - blue)
     gains = np.array([[1, 0, from_v], [1, -from_u * blue / green, -from_v * red / green], [1, from_u, 0]])
     if not full_range:
-        gains *= (255 / 219, 255 / 224, 255 / 224)
+        gains *= (255 / 219, 255 / 224, 255 / 224)  # Y runs from 16 to 235, and U and V from 16 to 240
     whole = np.rint(gains * MATRIX_UNIT).astype(np.int32)
-    return np.column_stack([whole, -whole @ (0 if full_range else 16, 128, 128)])
+    black_yuv = (0 if full_range else 16, 128, 128)
+    return np.column_stack([whole, -whole @ black_yuv])

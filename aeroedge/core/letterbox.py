@@ -1,6 +1,7 @@
 """Fitting a frame into the network's input."""
 
 from functools import lru_cache
+from math import ceil
 from typing import Literal, NamedTuple
 
 SIDE_MULTIPLE = 32  # of a network's input: the largest stride that is usual
@@ -28,13 +29,16 @@ def fit(frame_hw: tuple[int, int], input_hw: tuple[int, int], placement: Placeme
     if placement == "stretch":
         return Letterbox(frame_hw, input_hw, 0, 0)
     ratio = min(input_hw[0] / frame_hw[0], input_hw[1] / frame_hw[1])
-    if placement == "corner":  # the families that pad so also round down
+    if placement == "corner":  # the families that pad this way also round down
         height, width = (max(1, int(side * ratio)) for side in frame_hw)
         return Letterbox(frame_hw, (height, width), 0, 0)
     height, width = (max(1, round(side * ratio)) for side in frame_hw)
-    return Letterbox(frame_hw, (height, width), (input_hw[0] - height) // 2, (input_hw[1] - width) // 2)
+    top = (input_hw[0] - height) // 2
+    left = (input_hw[1] - width) // 2
+    return Letterbox(frame_hw, (height, width), top, left)
 
 
 def fitting_size_hw(size_hw: tuple[int, int]) -> tuple[int, int]:
-    height, width = (-(-side // SIDE_MULTIPLE) * SIDE_MULTIPLE for side in size_hw)
+    """Each side rounded up to one that a network takes."""
+    height, width = (ceil(side / SIDE_MULTIPLE) * SIDE_MULTIPLE for side in size_hw)
     return height, width

@@ -13,12 +13,24 @@ from aeroedge.core.files import read_versioned, recover_folder, sha256_of
 from aeroedge.core.prepared import Backend, Border, Check, Gate, Precision, Preparation, Request
 
 FORMAT_VERSION = 5
-MANIFEST, SOURCE, TABLE = "manifest.json", "source.onnx", "calibration.json"
-MODEL, PLAN, BLOB = "model.onnx", "model.engine", "model.blob"
-DENSE_MODEL, DENSE_PLAN, DENSE_BLOB = "dense.onnx", "dense.engine", "dense.blob"
-KERNEL_CACHE, LAYERS, LOG = "kernels.cache", "layers.json", "build.log"
-CHECK_FRAMES, CHECK_BOXES = "check-frames.npz", "check-boxes.npz"  # only version 3 has the second
-PREPARED = "prepared"
+
+MANIFEST = "manifest.json"
+SOURCE = "source.onnx"  # the model as it was imported
+TABLE = "calibration.json"
+PREPARED = "prepared"  # a folder of the graphs that a target could run
+MODEL = "model.onnx"  # the graph that was compiled
+PLAN = "model.engine"  # for TensorRT
+BLOB = "model.blob"  # for OpenVINO
+# The same three for the dense head, beside a sparse one:
+DENSE_MODEL = "dense.onnx"
+DENSE_PLAN = "dense.engine"
+DENSE_BLOB = "dense.blob"
+KERNEL_CACHE = "kernels.cache"
+LAYERS = "layers.json"
+LOG = "build.log"
+CHECK_FRAMES = "check-frames.npz"
+CHECK_BOXES = "check-boxes.npz"  # only version 3 has it
+
 _COMPILED = (MODEL, PLAN, BLOB, DENSE_MODEL, DENSE_PLAN, DENSE_BLOB, KERNEL_CACHE, LAYERS)  # a rebuild makes them again
 FILE_NAMES = (MANIFEST, SOURCE, TABLE, *_COMPILED, LOG, CHECK_FRAMES, CHECK_BOXES)
 _PREPARED_FILE = re.compile(rf"{PREPARED}/\w[\w.-]*")
@@ -47,7 +59,7 @@ class Attempt(msgspec.Struct, frozen=True):
 
 
 class SizeResult(msgspec.Struct, frozen=True):
-    """The best engine of one input size, for `--fps`."""
+    """The best engine of one input size, among which a frame rate chooses."""
 
     size_hw: tuple[int, int]
     candidate: str
@@ -74,7 +86,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     calibration_frames: int | None
     check: Check | None = None
     reshaped_from_hw: tuple[int, int] | None = None  # the size at which the graph was exported, if another
-    kept_by_reshaping: float | None = None  # the float mAP50-95 at this size, over that at that one
+    kept_by_reshaping: float | None = None  # the float mAP50-95 at this size, as a share of that at the exported size
     busiest_cells: tuple[int, ...] = ()  # by level: the most active cells in one frame, which sizes a sparse head
     gate: Gate | None = None  # None if there were no frames to try, or if the engine is the float model itself
     attempts: tuple[Attempt, ...] = ()
@@ -116,7 +128,9 @@ class EngineFolder:
         path = Path(path)
         recover_folder(path)
         if not (path / MANIFEST).is_file():
-            found = f"it has no {MANIFEST}" if path.is_dir() else "it is a file" if path.exists() else "it is missing"
+            found = "it is a file" if path.exists() else "it is missing"
+            if path.is_dir():
+                found = f"it has no {MANIFEST}"
             raise EngineError(f"{path} is not an engine folder: {found}. Make one with: aeroedge build-engine MODEL")
         remedy = "Copy the folder again, or build it again from the model."
         return cls(path, read_versioned(path / MANIFEST, Manifest, FORMAT_VERSION, EngineError, remedy))
@@ -131,7 +145,7 @@ class EngineFolder:
 
     @property
     def dense_network(self) -> StoredNetwork | None:
-        """What finishes the frames that overflow a sparse head. Before version 4 only the float model can."""
+        """The network that redoes a frame when a sparse head overflows. Before version 4 it is the float model."""
         manifest = self.manifest
         if manifest.dense_contract:
             return StoredNetwork(manifest.dense_contract, DENSE_MODEL, DENSE_PLAN, DENSE_BLOB)

@@ -18,8 +18,9 @@ def corners_of(xyxy: np.ndarray) -> np.ndarray:
 
 def in_order(corners: np.ndarray) -> np.ndarray:
     """Four points in any order, as an outline that does not cross itself."""
-    x, y = np.moveaxis(corners - corners.mean(axis=1, keepdims=True), 2, 0)
-    return np.take_along_axis(corners, np.arctan2(y, x).argsort(axis=1)[..., None], axis=1)
+    offsets = corners - corners.mean(axis=1, keepdims=True)
+    by_angle = np.arctan2(offsets[..., 1], offsets[..., 0]).argsort(axis=1)
+    return np.take_along_axis(corners, by_angle[..., None], axis=1)
 
 
 def areas(corners: np.ndarray) -> np.ndarray:
@@ -33,7 +34,8 @@ def paired_intersections(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     takes those parts in any order.
     """
     origin = b.mean(axis=1, keepdims=True, dtype=np.float64)
-    a, b = _clockwise(a - origin), _clockwise(b - origin)
+    a = _clockwise(a - origin)
+    b = _clockwise(b - origin)
     b *= 1 - _NUDGE  # or else a side that the two share would count twice
     shared = _area_swept_inside(a, b) + _area_swept_inside(b, a)
     return shared.clip(0, np.minimum(areas(a), areas(b)))
@@ -57,14 +59,16 @@ def paired_probious(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
     Each box stands for the Gaussian with its mean and covariance. This is one less their Hellinger distance.
     """
-    (a_x, a_y, a_xx, a_yy, a_xy), (b_x, b_y, b_xx, b_yy, b_xy) = _gaussians(a), _gaussians(b)
+    a_x, a_y, a_xx, a_yy, a_xy = _gaussians(a)
+    b_x, b_y, b_xx, b_yy, b_xy = _gaussians(b)
     x, y = a_x - b_x, a_y - b_y
     xx, yy, xy = a_xx + b_xx, a_yy + b_yy, a_xy + b_xy
     determinant = np.maximum(xx * yy - xy * xy, 1e-7)
     own_determinants = np.maximum(a_xx * a_yy - a_xy * a_xy, 0) * np.maximum(b_xx * b_yy - b_xy * b_xy, 0)
     by_shape = np.sqrt(4 * np.sqrt(own_determinants) / determinant)
     by_place = np.exp(-0.25 * (yy * x * x + xx * y * y - 2 * xy * x * y).clip(0) / determinant)
-    return 1 - np.sqrt(np.maximum(1 - by_shape * by_place, 0))
+    bhattacharyya = by_shape * by_place
+    return 1 - np.sqrt(np.maximum(1 - bhattacharyya, 0))
 
 
 def holding(box: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -73,14 +77,16 @@ def holding(box: np.ndarray, points: np.ndarray) -> np.ndarray:
     along = along / max(np.hypot(*along), 1e-9)
     axes = np.array([along, [-along[1], along[0]]])
     on_axes = points @ axes.T
-    (left, top), (right, bottom) = on_axes.min(axis=0), on_axes.max(axis=0)
+    left, top = on_axes.min(axis=0)
+    right, bottom = on_axes.max(axis=0)
     return np.array([[right, bottom], [right, top], [left, top], [left, bottom]]) @ axes
 
 
 def _gaussians(corners: np.ndarray) -> tuple[np.ndarray, ...]:
     """Centre x and y, then the covariance's xx, yy and xy. A side of length L has a variance of L * L / 12."""
     x, y = ((corners[:, 0] + corners[:, 2]) / 2).T
-    (along_x, along_y), (across_x, across_y) = (corners[:, 0] - corners[:, 3]).T, (corners[:, 0] - corners[:, 1]).T
+    along_x, along_y = (corners[:, 0] - corners[:, 3]).T
+    across_x, across_y = (corners[:, 0] - corners[:, 1]).T
     xx = (along_x * along_x + across_x * across_x) / 12
     yy = (along_y * along_y + across_y * across_y) / 12
     xy = (along_x * along_y + across_x * across_y) / 12
@@ -103,7 +109,8 @@ def _clockwise(corners: np.ndarray) -> np.ndarray:
 
 def _area_swept_inside(box: np.ndarray, other: np.ndarray) -> np.ndarray:
     """The shoelace formula's terms for the parts of `box`'s sides that lie in `other`."""
-    sides, walls = (np.roll(corners, -1, axis=1) - corners for corners in (box, other))
+    sides = np.roll(box, -1, axis=1) - box
+    walls = np.roll(other, -1, axis=1) - other  # the other box's sides
     # (n, sides, walls): a side's point at t, from 0 to 1, is inside a wall where depth + t * slope is above 0.
     depth = _cross(walls[:, None], box[:, :, None] - other[:, None])
     slope = _cross(walls[:, None], sides[:, :, None])

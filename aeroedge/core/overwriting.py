@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from aeroedge.core.errors import InputError
 from aeroedge.core.manifest import FILE_NAMES, MANIFEST, PREPARED
+from aeroedge.core.option_names import option
 from aeroedge.core.redaction import is_address, shown
 
 DRAWN_MARK = b"\nDrawn by aeroedge\n"  # after a picture's last byte, where viewers ignore it and editors drop it
@@ -19,31 +20,37 @@ VIDEO_MARK = "Drawn by aeroedge"  # a video's comment
 
 
 class Kind(NamedTuple):
+    """A kind of file that aeroedge writes, and how to recognise one."""
+
     title: str
     mark: bytes  # a regular expression
-    head_bytes: int = 4096  # where it is looked for
+    head_bytes: int = 4096  # it is looked for in this much of the file's start, and in this much of its end
     tail_bytes: int = 0
 
     def matches(self, path: Path) -> bool:
         try:
             with path.open("rb") as file:
                 head = file.read(self.head_bytes)
-                file.seek(max(0, file.seek(0, os.SEEK_END) - self.tail_bytes))
-                return bool(re.search(self.mark, head) or re.search(self.mark, file.read()))
+                size_bytes = file.seek(0, os.SEEK_END)
+                file.seek(max(0, size_bytes - self.tail_bytes))
+                tail = file.read()
         except OSError:
             return False
+        return bool(re.search(self.mark, head) or re.search(self.mark, tail))
 
 
 # A live camera's results match none of these: a flight cannot be run again.
-JSON_LINES = Kind("JSON lines", rb'\A\{"frame":\d+,"source":.*,"time_s":[^,]*,"truncated"', 1 << 16)
+JSON_LINES = Kind("JSON lines", rb'\A\{"frame":\d+,"source":.*,"time_s":[^,]*,"truncated"', head_bytes=1 << 16)
 MAP = Kind("a map", rb'(?s)\A\{"type":"FeatureCollection","format_version"(?!.*"unix_time_s":\d)')
-_NOT_LIVE = rb"(?!.*,\"?\d{4}-\d\d-\d\dT[\d:]{8}Z)"
+_NOT_LIVE = rb"(?!.*,\"?\d{4}-\d\d-\d\dT[\d:]{8}Z)"  # only a live camera's objects have a date and time
 OBJECTS = Kind("a table of objects", rb"(?s)\A\xef\xbb\xbfid,class_name,confidence,source,frame," + _NOT_LIVE)
 REVIEW = Kind("a review page", rb'(?s)<meta name="generator" content="aeroedge review \d+">' + _NOT_LIVE)
 VIDEO = Kind("an annotated video", VIDEO_MARK.encode(), tail_bytes=4096)
-PICTURE = Kind("a picture", rb"(?<!%s)%s\Z" % (LIVE_MARK, DRAWN_MARK), 0, len(LIVE_MARK + DRAWN_MARK))
-_DRAWN = Kind("a picture, live or not", DRAWN_MARK + rb"\Z", 0, len(DRAWN_MARK))
-EXPORT = Kind("an exported model", rb"(?s)\n\x08aeroedge\x12", 0, 1 << 20)
+PICTURE = Kind(
+    "a picture", rb"(?<!%s)%s\Z" % (LIVE_MARK, DRAWN_MARK), head_bytes=0, tail_bytes=len(LIVE_MARK + DRAWN_MARK)
+)
+_DRAWN = Kind("a picture, live or not", DRAWN_MARK + rb"\Z", head_bytes=0, tail_bytes=len(DRAWN_MARK))
+EXPORT = Kind("an exported model", rb"(?s)\n\x08aeroedge\x12", head_bytes=0, tail_bytes=1 << 20)
 TABLE = Kind("a calibration table", rb'\A\{\s*"format_version": \d+,\s*"method"|\naeroedge-\w{64}', tail_bytes=256)
 EVALUATION = Kind("an evaluation", rb'\A\{\s*"map50": \S+,\s*"map50_95": \S+,\s*"precision"')
 SUBMISSION = Kind("VisDrone's results", rb"\A(?:-?\d+\.\d\d,){4}[01]\.\d{5},\d+,-1,-1\n")
@@ -77,24 +84,27 @@ def check_outputs(
             raise InputError(f"Writing {path} would overwrite an input of this same job. Choose another name.")
         if _is_part_of_an_engine(path.resolve()):
             raise InputError(f"{path} is part of an engine folder, which writing it would break. Choose another name.")
-        if not (replace or path.stat().st_size == 0 or kind.matches(path)):
+        may_be_replaced = replace or path.stat().st_size == 0 or kind.matches(path)
+        if not may_be_replaced:
             raise InputError(
                 f"{path} exists, and is not {kind.title} that aeroedge made and can make again. "
-                "Choose another name, or pass --replace."
+                f"Choose another name, or pass {option('replace', True)}."
             )
 
 
 def check_places(files: Sequence[Path], folders: Sequence[Path] = ()) -> None:
-    """That each can be written, and that none is in another's way."""
+    """Check that each can be written, and that none is in another's way."""
     for path in (*files, *folders):
         if is_address(str(path)):
             raise InputError(f"{shown(str(path))} is an address, and a name on disk is needed. Give a path.")
     taken: set[Path] = set()
     for file in files:
-        if (place := file.resolve()) in taken:
+        place = file.resolve()
+        if place in taken:
             raise InputError(f"Two outputs of this job are both {file}. Give each a name of its own.")
         taken.add(place)
-    for folder in {*(place.parent for place in taken), *(folder.resolve() for folder in folders)}:
+    needed_folders = {place.parent for place in taken} | {folder.resolve() for folder in folders}
+    for folder in needed_folders:
         chain = (folder, *folder.parents)
         if clash := taken.intersection(chain):
             raise InputError(f"This job would write {clash.pop()} as a file and as a folder. Give each its own name.")
@@ -106,7 +116,7 @@ def check_places(files: Sequence[Path], folders: Sequence[Path] = ()) -> None:
 
 
 def _identity(path: Path) -> tuple[int, int]:
-    """The same through links, and under another letter case on an SD card."""
+    """A file's device and inode, which are the same through links, and under another letter case on an SD card."""
     status = path.stat()
     return status.st_dev, status.st_ino
 

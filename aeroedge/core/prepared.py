@@ -12,7 +12,8 @@ DEFAULT_WORKSPACE_MB = 1024  # TensorRT's own default is all the memory, which a
 Precision = Literal["fp32", "fp16", "bf16", "int8"]
 Backend = Literal["tensorrt", "onnxruntime", "onnxruntime-cuda", "openvino", "torch", "torch-cuda"]
 HeadChoice = Literal["auto", "dense", "sparse"]
-# Signed, by regions, for a GPU; or unsigned, by layers, for OpenVINO, where `aggressive` returns fewer to float.
+# For a GPU, INT8 is signed and chosen by regions. For OpenVINO it is unsigned and chosen by layers;
+# `aggressive` is the same with fewer layers left in float.
 Int8Style = Literal["regions", "layers", "aggressive"]
 
 
@@ -31,7 +32,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     frame_hw: tuple[int, int] | None = None  # the camera's, as given or as the frames have it
     sizes_hw: tuple[tuple[int, int], ...] = ()  # to prepare. The first is built, unless `fps` chooses.
     tile: bool = False  # the engine is calibrated and gated on tiles, and detects in tiles unless it is told not to
-    overlap_px: int | None = None  # of the large tiles that `--size full` chose; None if it chose no size
+    overlap_px: int | None = None  # of the large tiles that a full-size build chose; None if it chose no size
 
 
 class Check(msgspec.Struct, frozen=True):
@@ -57,6 +58,8 @@ class Measure(msgspec.Struct, frozen=True):
 
 
 class Gate(msgspec.Struct, frozen=True):
+    """The accuracy check that a graph must pass before it is built."""
+
     verdict: Literal["pass", "fail", "inconclusive"]
     frames: str
     measures: tuple[Measure, ...]
@@ -64,7 +67,7 @@ class Gate(msgspec.Struct, frozen=True):
     @property
     def map_share(self) -> float | None:
         """Of the float model's mAP50-95. Only a gate with labels has it."""
-        return next((one.share for one in self.measures if one.name == "mAP50-95"), None)
+        return next((measure.share for measure in self.measures if measure.name == "mAP50-95"), None)
 
 
 class Border(msgspec.Struct, frozen=True):

@@ -42,7 +42,8 @@ def shown(text: str) -> str:
     """An address or a GStreamer pipeline, with *** for all that is not harmless. A file's name stays as it is."""
     if text.lstrip().lower().startswith("gst:") or " ! " in text:
         return _shown_pipeline(text)
-    if not (start := _START.match(text)):
+    start = _START.match(text)
+    if not start:
         return text
     login, at, rest = text[start.end() :].strip().rpartition("@")
     place, question, query = rest.partition("?")
@@ -51,7 +52,8 @@ def shown(text: str) -> str:
         return start[0] + HIDDEN
     path = "".join(f"/{_if_plain(_PLAIN_SEGMENT, segment)}" for segment in segments)
     settings = "&".join(_if_plain(_PLAIN_SETTING, setting) for setting in query.split("&") if setting)
-    return start[0] + (HIDDEN + at if at else "") + host + path + question + settings
+    hidden_login = f"{HIDDEN}@" if at else ""
+    return start[0] + hidden_login + host + path + question + settings
 
 
 def _if_plain(pattern: re.Pattern[str], part: str) -> str:
@@ -60,11 +62,13 @@ def _if_plain(pattern: re.Pattern[str], part: str) -> str:
 
 def _shown_pipeline(text: str) -> str:
     """Its elements and caps, the files that it reads, and plain settings."""
-    words, starts_an_element = [], True
+    words = []
+    starts_an_element = True
     for word in _PIPELINE_WORD.findall(text):
         name, equals, value = word.partition("=")
         is_element = starts_an_element and re.fullmatch(r"(?:gst:/*)?[\w.-]*", word, re.I)
-        if word == "!" or is_element or _CAPS.fullmatch(word) or _PLAIN_SETTING.fullmatch(word.rstrip(",")):
+        is_harmless_setting = _CAPS.fullmatch(word) or _PLAIN_SETTING.fullmatch(word.rstrip(","))
+        if word == "!" or is_element or is_harmless_setting:
             words.append(word)
         elif equals and name in ("location", "uri"):
             words.append(name + equals + shown(value.strip("\"'")))
@@ -81,5 +85,6 @@ def scrubbed(message: str) -> str:
 
 def without_secrets_of(address: str, message: str) -> str:
     """For a library's message, which may quote any piece of the address that it was given."""
-    secrets = set(_WORD.findall(f"{address} {unquote(address)}")) - set(_WORD.findall(shown(address)))
+    all_words = set(_WORD.findall(f"{address} {unquote(address)}"))
+    secrets = all_words - set(_WORD.findall(shown(address)))
     return _WORD.sub(lambda word: HIDDEN if word[0] in secrets else word[0], scrubbed(message))

@@ -30,11 +30,11 @@ class FoundObject:
     class_name: str
     first: Stamp
     last: Stamp
-    # These three are of its surest sighting, among those that have a position if any has.
+    # These three are of its most confident sighting, among those that have a position if any has.
     best: Stamp
     confidence: float = 0.0
     xyxy: tuple[float, ...] = ()
-    latitude: float | None = None  # the weighted mean of its sightings; or, if it has moved, that of the surest
+    latitude: float | None = None  # the weighted mean of its sightings; or, if it has moved, that of the best
     longitude: float | None = None
     speed_m_s: float | None = None  # its mean over the ground
     frames: int = 0
@@ -46,7 +46,7 @@ class FoundObject:
 
 @dataclass(frozen=True, eq=False)
 class Result:
-    """Of one frame."""
+    """What was found in one frame."""
 
     source_name: str
     frame: Frame | None  # None for a writer that does not need it

@@ -17,6 +17,9 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, frame: Frame, video_delay_s: float = 0.0) -> "Stamp":
-        unix_time_s = frame.clock_s and round(time.time() - time.monotonic() + frame.clock_s - video_delay_s, 4)
-        source = frame.source and as_utf8(frame.source)
+        unix_time_s = None
+        if frame.clock_s is not None:
+            age_s = time.monotonic() - frame.clock_s + video_delay_s
+            unix_time_s = round(time.time() - age_s, 4)
+        source = None if frame.source is None else as_utf8(frame.source)
         return cls(frame.index, source, frame.time_s, unix_time_s, frame.dropped, frame.gap_s)

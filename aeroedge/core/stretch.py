@@ -28,26 +28,30 @@ class Stretcher:
 
     def _stretched(self, raw: np.ndarray) -> np.ndarray:
         low, middle, high = _levels_in(raw)
-        if self._range is None or not self._range[0] <= middle <= self._range[1]:  # or the sensor changed its gain
+        # A median outside the range means that the sensor has changed its gain, so the range starts afresh.
+        if self._range is None or not self._range[0] <= middle <= self._range[1]:
             self._range = np.array([low, high])
         else:
             self._range += ((low, high) - self._range) / _SETTLING_FRAMES
         black, white = _black_and_white(*self._range.tolist())
         if raw.dtype == np.uint16:  # a picture that already fills its 16 bits is only scaled
-            return _scaled(np.arange(1 << 16), max(black, 0), min(white, 65535)).take(raw)
+            lookup_table = _scaled(np.arange(1 << 16), max(black, 0), min(white, 65535))
+            return lookup_table.take(raw)
         return _scaled(raw, black, white)
 
 
 def _levels_in(raw: np.ndarray) -> tuple[float, float, float]:
     """The low end, the median and the high end."""
-    step = math.ceil(math.sqrt(raw.shape[0] * raw.shape[1] / _MOST_SAMPLES)) or 1
+    pixel_count = raw.shape[0] * raw.shape[1]
+    step = max(1, math.ceil(math.sqrt(pixel_count / _MOST_SAMPLES)))
     values = raw[::step, ::step].astype(np.float32).ravel()
     values = np.sort(values[np.isfinite(values)])
     if not len(values):
         return 0, 0, 1
     # A mosaic's empty border holds one value, far from the rest: 0, -9999 or the like.
-    inner = values[np.searchsorted(values, values[0], "right") : np.searchsorted(values, values[-1], "left")]
-    values = inner if len(inner) > len(values) / 100 else values
+    inner = values[(values > values[0]) & (values < values[-1])]
+    if len(inner) > len(values) / 100:
+        values = inner
     clipped = round(len(values) * _OUTLYING_PERCENT / 100)
     low, middle, high = values[[clipped, len(values) // 2, -1 - clipped]].tolist()
     least_span = _LEAST_SPAN if raw.dtype.kind in "iu" else 1e-5 * max(abs(middle), 1e-6)
@@ -63,4 +67,4 @@ def _black_and_white(low: float, high: float) -> tuple[float, float]:
 
 def _scaled(values: np.ndarray, black: float, white: float) -> np.ndarray:
     levels = (values.astype(np.float32) - black) * (255 / (white - black)) + 0.5
-    return np.fmin(np.fmax(levels, 0), 255).astype(np.uint8)
+    return np.fmin(np.fmax(levels, 0), 255).astype(np.uint8)  # unlike clip, fmax turns NaN into 0
