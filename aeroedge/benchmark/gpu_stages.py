@@ -34,11 +34,16 @@ class GpuStages:
         frames: Sequence[Frame],
         options: DecodeOptions,
     ) -> None:
-        device, contract = open_device(detector.backend), folder.manifest.contract
+        device = open_device(detector.backend)
+        contract = folder.manifest.contract
         owner.enter_context(current(device.context))
-        program, buffers = Program(owner, device), owner.enter_context(ExitStack())
-        network = owner.enter_context(closing(device_loader(detector.backend, folder, folder.network, device)()))
-        self._frames, self._spec, self._stream = frames, contract.input, new_stream(buffers)
+        program = Program(owner, device)
+        buffers = owner.enter_context(ExitStack())
+        load_network = device_loader(detector.backend, folder, folder.network, device)
+        network = owner.enter_context(closing(load_network()))
+        self._frames = frames
+        self._spec = contract.input
+        self._stream = new_stream(buffers)
         self._graph = FrameGraph(buffers, device.context, self._stream, program, network, contract, options)
         self._wait = new_waiter(buffers, self._stream)
         self._intake = Intake(buffers, device, self._stream)
@@ -46,16 +51,13 @@ class GpuStages:
             name: Replay(buffers, self._stream, steps, network.capturable or name != "network")
             for name, steps in self._graph.stages.items()
         }
+        # One event before the upload, one after it, and one after each stage.
         self._events = [call(cu.cuEventCreate, 0) for _ in range(len(self._replays) + 2)]
         for event in self._events:
             buffers.callback(call, cu.cuEventDestroy, event)
         owner.callback(call, cu.cuStreamSynchronize, self._stream)
 
-        first = frames[0]
-        lent = detector.lend_frame(first.size_hw, first.pixel_format)
-        for target, plane in zip(lent.planes, first.planes, strict=True):
-            target[:] = plane
-        lent = replace(first, planes=lent.planes)
+        lent = _lent_copy(detector, frames[0])
         self.beside: dict[str, Callable[[int], object]] = {BARE: self._run_bare}
         if device.gpu.integrated:
             self.beside["Lent frame, read in place"] = lambda _: detector(lent)
@@ -65,17 +67,19 @@ class GpuStages:
 
     def time_ms(self, number: int) -> dict[str, float]:
         """The upload includes the host's copy into pinned memory: the stream idles through it."""
-        frame, marks = self._frames[number % len(self._frames)], iter(self._events)
-        call(cu.cuEventRecord, next(marks), self._stream)
+        frame = self._frames[number % len(self._frames)]
+        events = iter(self._events)
+        call(cu.cuEventRecord, next(events), self._stream)
         call(cu.cuStreamSynchronize, self._stream)
-        views = self._intake.from_host(frame.planes, self._spec.letterbox(frame.size_hw).content_hw[0])
+        content_height, _ = self._spec.letterbox(frame.size_hw).content_hw
+        views = self._intake.from_host(frame.planes, content_height)
         self._graph.mailboxes.post(pack_job(self._spec, frame, views))
         for replay in self._replays.values():
-            call(cu.cuEventRecord, next(marks), self._stream)
+            call(cu.cuEventRecord, next(events), self._stream)
             replay.launch()
-        call(cu.cuEventRecord, next(marks), self._stream)
+        call(cu.cuEventRecord, next(events), self._stream)
         call(cu.cuStreamSynchronize, self._stream)
-        times_ms = (call(cu.cuEventElapsedTime, *pair) for pair in itertools.pairwise(self._events))
+        times_ms = (call(cu.cuEventElapsedTime, start, end) for start, end in itertools.pairwise(self._events))
         return dict(zip(("upload", *self._replays), times_ms, strict=True))
 
     def _run_bare(self, _: int) -> None:
@@ -83,12 +87,13 @@ class GpuStages:
         self._wait()
 
     def _copying(self, owner: ExitStack, detector: Detector, lent: Frame) -> Callable[[int], object]:
+        """A call that copies the frame into device memory, and detects in it there."""
         addresses = [device_memory(owner, plane.nbytes) for plane in lent.planes]
-        described = [
-            {"shape": plane.shape, "typestr": "|u1", "data": (at, False), "stream": self._stream, "version": 3}
-            for plane, at in zip(lent.planes, addresses, strict=True)
-        ]
-        copy = replace(lent, planes=tuple(SimpleNamespace(__cuda_array_interface__=one) for one in described))
+        device_planes = []
+        for plane, address in zip(lent.planes, addresses, strict=True):
+            interface = {"shape": plane.shape, "typestr": "|u1", "data": (address, False), "version": 3}
+            device_planes.append(SimpleNamespace(__cuda_array_interface__=interface | {"stream": self._stream}))
+        copy = replace(lent, planes=tuple(device_planes))
 
         def run(_: int) -> object:
             for plane, address in zip(lent.planes, addresses, strict=True):
@@ -96,3 +101,11 @@ class GpuStages:
             return detector(copy)
 
         return run
+
+
+def _lent_copy(detector: Detector, frame: Frame) -> Frame:
+    """The frame, in memory that the detector lends and the GPU can read."""
+    lent = detector.lend_frame(frame.size_hw, frame.pixel_format)
+    for target, plane in zip(lent.planes, frame.planes, strict=True):
+        target[:] = plane
+    return replace(frame, planes=lent.planes)

@@ -26,6 +26,8 @@ class Reading(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class Spread(msgspec.Struct, frozen=True):
+    """Percentiles of a latency."""
+
     p50_ms: float
     p90_ms: float
     p99_ms: float
@@ -58,6 +60,8 @@ class Paced(msgspec.Struct, frozen=True):
 
 
 class Window(msgspec.Struct, frozen=True):
+    """A stretch of a soak test, and its median latency."""
+
     end_s: float
     p50_ms: float
 
@@ -70,17 +74,18 @@ class Startup(msgspec.Struct, frozen=True):
 
 
 class FocusResult(msgspec.Struct, frozen=True):
-    share_of_all_tiles: float | None  # of the objects that they find in a frame, those that are shown in it
+    share_of_all_tiles: float | None  # of the objects that a search of all tiles finds, the share that focus shows
     longest_unseen_s: float
 
 
 class Result(msgspec.Struct, kw_only=True):
-    """It is filled in step by step, so that an interrupted run keeps what it has."""
+    """One engine's figures. It is filled in step by step, so that an interrupted run keeps what it has."""
 
     name: str
     ran_with: str
     size_hw: tuple[int, int]
     engine_mb: float
+    cpu_fallback: bool = False  # it ran on the CPU only because the machine has no GPU
     times_ms: list[float] = []
     latency: Spread | None = None
     beside_ms: dict[str, float] = {}  # medians: the bare network, and other ways in for a frame
@@ -97,6 +102,10 @@ class Result(msgspec.Struct, kw_only=True):
     map50_95: float | None = None
     soak: list[Window] = []
     soak_load: Load | None = None
+
+    @property
+    def ran_on_gpu(self) -> bool:
+        return "upload" in self.stages_ms
 
     @property
     def watts(self) -> float | None:
@@ -121,6 +130,7 @@ class Run(msgspec.Struct, kw_only=True):
     readings: list[Reading] = []
     sampling_share: float | None = None  # of one core
     interrupted: bool = False
+    note: str = ""  # shown at the top of the report
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
@@ -130,11 +140,14 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
 
     def numbered(self) -> list[tuple[str, Run, Result]]:
         """Every engine of every run, under a title of its own."""
-        pairs = [(run, result) for run in self.runs for result in run.results]
-        return [
-            (f"{number}. {result.name}{f' on {run.machine.name}' * (len(self.runs) > 1)}", run, result)
-            for number, (run, result) in enumerate(pairs, 1)
-        ]
+        titled: list[tuple[str, Run, Result]] = []
+        for run in self.runs:
+            for result in run.results:
+                title = f"{len(titled) + 1}. {result.name}"
+                if len(self.runs) > 1:
+                    title += f" on {run.machine.name}"
+                titled.append((title, run, result))
+        return titled
 
 
 def read_report(path: Path) -> Report:

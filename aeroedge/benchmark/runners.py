@@ -18,9 +18,12 @@ from aeroedge.tracking.sightings import WEAKEST_SHARE
 _FRAMES_COMPARED = 4  # with all tiles, which may take seconds for each
 
 
-class Search:
+class Runner:
+    """Calling it with a number detects in one of the frames."""
+
     def __init__(self, owner: ExitStack, engine: Path, frames: Sequence[Frame], tile: bool | None) -> None:
-        self.detector, self.frames = owner.enter_context(Detector(engine, tile=tile)), frames
+        self.detector = owner.enter_context(Detector(engine, tile=tile))
+        self.frames = frames
 
     def __call__(self, number: int) -> Detections:
         return self.detector(self.frames[number % len(self.frames)])
@@ -35,18 +38,24 @@ class Search:
             return None
         return float(np.mean([len(self.detector.tiling.regions(frame.size_hw)) for frame in self.frames]))
 
-    def what_a_pass_sees(self) -> Sequence[Frame]:
+    def frames_of_one_pass(self) -> Sequence[Frame]:
+        """What the network is given in one pass: each frame, or one tile of it."""
         if not self.detector.tile:
             return self.frames
-        return [frame.cropped(*self.detector.tiling.regions(frame.size_hw)[-1].tolist()) for frame in self.frames]
+        tiles = []
+        for frame in self.frames:
+            last_region = self.detector.tiling.regions(frame.size_hw)[-1]
+            tiles.append(frame.cropped(*last_region.tolist()))
+        return tiles
 
 
-class FocusedSearch(Search):
+class FocusRunner(Runner):
     """The frames are consecutive ones. They are played forwards and backwards, so that the flight never jumps."""
 
     def __init__(self, owner: ExitStack, engine: Path, frames: Sequence[Frame], passes: int, camera_fps: float) -> None:
         detector = Detector(engine, tile=True, confidence=WEAKEST_SHARE * DEFAULT_CONFIDENCE)
-        self.detector, self.frames = owner.enter_context(detector), frames
+        self.detector = owner.enter_context(detector)
+        self.frames = frames
         self.focus = Focus(detector, passes)
         self._played = itertools.cycle([*frames, *frames[-2:0:-1]])
         self._times_s = itertools.count(step=1 / camera_fps)
@@ -64,12 +73,14 @@ class FocusedSearch(Search):
         return len(self.focus.regions)
 
     def share_of_all_tiles(self) -> float | None:
-        """Of the objects that all tiles find in a frame, those that are shown in it. None if there are none."""
-        for number in range(self.focus.sweep_frames):
+        """Of the objects that a search of all tiles finds, the share that focus shows. None if it finds none."""
+        for number in range(self.focus.sweep_frames):  # until every tile has been searched once
             self(number)
-        kept, total = 0.0, 0.0
+        kept = total = 0.0
         for number in range(_FRAMES_COMPARED):
-            found = self(number)
-            in_frame = objects_kept(self.detector(self._last_frame), found, DEFAULT_CONFIDENCE)
-            kept, total = kept + in_frame[0], total + in_frame[1]
+            with_focus = self(number)
+            with_all_tiles = self.detector(self._last_frame)
+            frame_kept, frame_total = objects_kept(with_all_tiles, with_focus, DEFAULT_CONFIDENCE)
+            kept += frame_kept
+            total += frame_total
         return round(kept / total, 4) if total else None

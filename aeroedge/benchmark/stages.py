@@ -17,19 +17,27 @@ BARE = "Bare network"
 
 class CpuStages:
     def __init__(self, folder: EngineFolder, frames: Sequence[Frame], options: DecodeOptions) -> None:
-        contract, self._frames = folder.manifest.contract, frames
+        contract = folder.manifest.contract
+        self._frames = frames
         self._images = np.zeros(contract.shapes[IMAGES], np.float32)
-        self._preprocess, self._decode = Preprocessor(contract.input, self._images[:1]), Decoder(contract, options)
+        self._preprocess = Preprocessor(contract.input, self._images[:1])
+        self._decode = Decoder(contract, options)
         self._network = host_loader(folder.manifest.backend, folder, folder.network)()
         self._preprocess(frames[0])
+        # Calls to time beside the whole frame, by their titles in the report.
         self.beside: dict[str, Callable[[int], object]] = {BARE: lambda _: self._network(self._images)}
 
     def time_ms(self, number: int) -> dict[str, float]:
-        marks = [time.perf_counter()]
-        box = self._preprocess(self._frames[number % len(self._frames)])
-        marks.append(time.perf_counter())
+        frame = self._frames[number % len(self._frames)]
+        started_s = time.perf_counter()
+        letterbox = self._preprocess(frame)
+        preprocessed_s = time.perf_counter()
         logits, distances = self._network(self._images)
-        marks.append(time.perf_counter())
-        self._decode(logits[0], distances[0], box)
-        marks.append(time.perf_counter())
-        return dict(zip(("preprocess", "network", "decode"), (np.diff(marks) * 1e3).tolist(), strict=True))
+        inferred_s = time.perf_counter()
+        self._decode(logits[0], distances[0], letterbox)
+        decoded_s = time.perf_counter()
+        return {
+            "preprocess": (preprocessed_s - started_s) * 1e3,
+            "network": (inferred_s - preprocessed_s) * 1e3,
+            "decode": (decoded_s - inferred_s) * 1e3,
+        }

@@ -24,18 +24,39 @@ with aeroedge.Detector(sys.argv[1], tile=sys.argv[3] == "True") as detector:
 
 
 def measure_startup(engine: Path, sensor: Sensor, tile: bool) -> Startup:
-    gpu_before_mb, available = sensor().gpu_memory_mb, psutil.virtual_memory().available
-    started, pipe = time.perf_counter(), subprocess.PIPE
-    command = [sys.executable, "-c", _PROGRAM, str(engine), str(Path(__file__).parents[2]), str(tile)]
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, text=True) as child:
-        line = ""
-        for line in child.stdout or ():
-            if line == "ready\n":
-                elapsed_s, gpu_mb = time.perf_counter() - started, sensor().gpu_memory_mb
-                return Startup(
-                    round(elapsed_s, 3),
-                    round(psutil.Process(child.pid).memory_info().rss / 1e6, 1),
-                    None if gpu_mb is None or gpu_before_mb is None else round(gpu_mb - gpu_before_mb, 1),
-                    round((available - psutil.virtual_memory().available) / 1e6, 1) if machine.is_jetson() else None,
-                )
+    package_parent = Path(__file__).parents[2]
+    command = [sys.executable, "-c", _PROGRAM, str(engine), str(package_parent), str(tile)]
+    gpu_before_mb = sensor().gpu_memory_mb
+    available_before_mb = _available_mb()
+    started_s = time.perf_counter()
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as child:
+        _wait_until_ready(child, engine)
+        elapsed_s = time.perf_counter() - started_s
+        gpu_after_mb = sensor().gpu_memory_mb
+        process_mb = psutil.Process(child.pid).memory_info().rss / 1e6
+        shared_pool_mb = available_before_mb - _available_mb()
+
+    gpu_mb = None
+    if gpu_before_mb is not None and gpu_after_mb is not None:
+        gpu_mb = round(gpu_after_mb - gpu_before_mb, 1)
+    return Startup(
+        first_boxes_s=round(elapsed_s, 3),
+        process_mb=round(process_mb, 1),
+        gpu_mb=gpu_mb,
+        shared_pool_mb=round(shared_pool_mb, 1) if machine.is_jetson() else None,
+    )
+
+
+def _available_mb() -> float:
+    return psutil.virtual_memory().available / 1e6
+
+
+def _wait_until_ready(child: subprocess.Popen[str], engine: Path) -> None:
+    assert child.stdout
+    line = ""
+    for line in child.stdout:
+        if line == "ready\n":
+            return
     raise EngineError(f"{engine} does not start in a new process: {line.strip()}")

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,8 @@ def time_interleaved(
     latency_ms = {name: np.empty(calls) for name in contenders}
     for start in range(0, calls, turn):
         for name, contender in contenders.items():
-            for _ in range(1 if start else warm_up):
+            untimed_calls = warm_up if start == 0 else 1
+            for _ in range(untimed_calls):
                 contender(start)
             for number in range(start, min(start + turn, calls)):
                 started = time.perf_counter()
@@ -33,8 +35,16 @@ def time_interleaved(
 def time_engines(engines: Sequence[Path], image: np.ndarray, calls: int, turn: int) -> list[float]:
     """Each engine folder's median ms from this frame to boxes; of a batched engine, a frame's share of a full batch."""
     with ExitStack() as stack:
-        detectors = {str(path): stack.enter_context(Detector(path)) for path in engines}
-        batches = {name: [image] * one.manifest.contract.batch for name, one in detectors.items()}
-        contenders = {name: lambda _, name=name: list(detectors[name].stream(batches[name])) for name in detectors}
+        contenders = {}
+        batch_sizes = {}
+        for path in engines:
+            detector = stack.enter_context(Detector(path))
+            batch_size = detector.manifest.contract.batch
+            contenders[str(path)] = partial(_detect_in_all, detector, [image] * batch_size)
+            batch_sizes[str(path)] = batch_size
         latency_ms = time_interleaved(contenders, calls, warm_up=2, turn=turn)
-        return [float(np.median(ms)) / len(batches[name]) for name, ms in latency_ms.items()]
+    return [float(np.median(times_ms)) / batch_sizes[name] for name, times_ms in latency_ms.items()]
+
+
+def _detect_in_all(detector: Detector, images: list[np.ndarray], _call_number: int) -> object:
+    return list(detector.stream(images))

@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from aeroedge.benchmark.report import Report, Result, Run
+from aeroedge.benchmark.report import Load, Reading, Report, Result, Run
 
-_MOST_MISSED = 0.01  # of a camera's frames, dropped or late
-_MOST_DRIFT, _MOST_GROWTH_MB, _MOST_CLOCK_FALL = 0.1, 10, 0.05
-_FEWEST_POINTS = 8
+_MAX_MISSED_SHARE = 0.01  # of a camera's frames, dropped or late
+# From the start of a soak to its end:
+_MAX_LATENCY_RISE_SHARE = 0.1
+_MAX_CLOCK_FALL_SHARE = 0.05
+_MAX_MEMORY_GROWTH_MB = 10
+_MIN_POINTS_FOR_A_TREND = 8
 
 
 class Verdict(NamedTuple):
@@ -17,66 +20,104 @@ class Verdict(NamedTuple):
     text: str
 
 
-def camera_verdict(run: Run, result: Result) -> Verdict:
-    if not (paced := result.paced):
+class _Trend(NamedTuple):
+    """The medians of a series' first and last quarter."""
+
+    start: float
+    end: float
+
+
+def verdicts(run: Run, result: Result) -> list[Verdict]:
+    found = [_camera_verdict(run, result)]
+    mode = run.machine.power_mode
+    if mode and not mode.startswith("MAXN"):
+        found.append(Verdict(None, f"The power mode {mode} caps the clocks; a MAXN mode of nvpmodel lifts the caps."))
+    if result.soak_load:
+        found += _soak_verdicts(run, result, result.soak_load)
+    return found
+
+
+def _camera_verdict(run: Run, result: Result) -> Verdict:
+    paced = result.paced
+    if not paced:
         return Verdict(None, f"Was stopped before it ran at {run.camera_fps:g} FPS.")
     watts = result.paced_load.watts if result.paced_load else None
     power = "; power is unavailable" if watts is None else f" at {watts:.1f} W"
-    if paced.dropped + paced.late <= _MOST_MISSED * paced.frames:
+    if paced.dropped + paced.late <= _MAX_MISSED_SHARE * paced.frames:
         return Verdict(True, f"Holds {run.camera_fps:g} FPS{power}.")
+    if result.cpu_fallback:  # nobody chose this processor, so its speed is no fault of the engine's
+        return Verdict(
+            None,
+            f"Runs at {result.fps:.1f} FPS on this CPU, since no GPU was found. "
+            f"To learn whether it holds {run.camera_fps:g} FPS, rebuild and benchmark it on the board.",
+        )
     missed = f"Of {paced.frames} frames, {paced.dropped} were dropped and {paced.late} late."
     return Verdict(False, f"Does not hold {run.camera_fps:g} FPS{power}. {missed}")
 
 
-def verdicts(run: Run, result: Result) -> list[Verdict]:
-    found, mode = [camera_verdict(run, result)], run.machine.power_mode
-    if mode and not mode.startswith("MAXN"):
-        found.append(Verdict(None, f"The power mode {mode} caps the clocks; a MAXN mode of nvpmodel lifts the caps."))
-    return found + (_soak_verdicts(run, result) if result.soak_load else [])
+def _soak_verdicts(run: Run, result: Result, soak: Load) -> list[Verdict]:
+    duration_s = soak.end_s - soak.start_s
+    latency_ms = _trend([window.p50_ms for window in result.soak])
+    if not latency_ms:
+        return [Verdict(None, f"A soak of {duration_s:.0f} s is too short to show a trend.")]
+    found = [_latency_verdict(latency_ms, duration_s)]
+
+    readings = [reading for reading in run.readings if soak.start_s <= reading.time_s <= soak.end_s]
+    if process_mb := _trend([reading.process_mb for reading in readings]):
+        found.append(_memory_verdict("Process", process_mb))
+    if gpu_mb := _trend([reading.gpu_memory_mb for reading in readings]):
+        found.append(_memory_verdict("GPU", gpu_mb))
+    found.append(_throttling_verdict(readings, result.ran_on_gpu))
+    return found
 
 
-def _soak_verdicts(run: Run, result: Result) -> list[Verdict]:
-    assert result.soak_load
-    start_s, end_s = result.soak_load.start_s, result.soak_load.end_s
-    readings = [one for one in run.readings if start_s <= one.time_s <= end_s]
-    if not (latency := _ends([window.p50_ms for window in result.soak])):
-        return [Verdict(None, f"A soak of {end_s - start_s:.0f} s is too short to show a trend.")]
-    is_steady = latency[1] <= latency[0] * (1 + _MOST_DRIFT)
-    change = f"{latency[0]:.2f} to {latency[1]:.2f} ms over {end_s - start_s:.0f} s"
-    found = [Verdict(is_steady, f"Latency {'is steady' if is_steady else 'drifts'}: {change}.")]
-    for name, values in (("Process", [x.process_mb for x in readings]), ("GPU", [x.gpu_memory_mb for x in readings])):
-        if memory := _ends(values):
-            is_level = memory[1] - memory[0] <= _MOST_GROWTH_MB
-            change = f"{memory[0]:.0f} to {memory[1]:.0f} MB"
-            found.append(Verdict(is_level, f"{name} memory {'is level' if is_level else 'grows'}: {change}."))
-    on_gpu = "upload" in result.stages_ms
-    if not (clock := _ends([one.gpu_mhz if on_gpu else one.cpu_mhz for one in readings])):
-        return [*found, Verdict(None, "Throttling is unknown: the clock is unavailable.")]
-    is_free = clock[1] >= clock[0] * (1 - _MOST_CLOCK_FALL) and not any(one.throttled for one in readings)
-    change = f"the {'GPU' if on_gpu else 'CPU'} went from {clock[0]:.0f} to {clock[1]:.0f} MHz"
-    return [*found, Verdict(is_free, f"{'No throttling' if is_free else 'It throttles'}: {change}.")]
+def _latency_verdict(latency_ms: _Trend, duration_s: float) -> Verdict:
+    change = f"{latency_ms.start:.2f} to {latency_ms.end:.2f} ms over {duration_s:.0f} s"
+    if latency_ms.end <= latency_ms.start * (1 + _MAX_LATENCY_RISE_SHARE):
+        return Verdict(True, f"Latency is steady: {change}.")
+    return Verdict(False, f"Latency drifts: {change}.")
 
 
-def _ends(values: Sequence[float | None]) -> tuple[float, float] | None:
-    """The medians of the first and the last quarter."""
+def _memory_verdict(owner: str, memory_mb: _Trend) -> Verdict:
+    change = f"{memory_mb.start:.0f} to {memory_mb.end:.0f} MB"
+    if memory_mb.end - memory_mb.start <= _MAX_MEMORY_GROWTH_MB:
+        return Verdict(True, f"{owner} memory is level: {change}.")
+    return Verdict(False, f"{owner} memory grows: {change}.")
+
+
+def _throttling_verdict(readings: list[Reading], on_gpu: bool) -> Verdict:
+    clock_mhz = _trend([reading.gpu_mhz if on_gpu else reading.cpu_mhz for reading in readings])
+    if not clock_mhz:
+        return Verdict(None, "Throttling is unknown: the clock is unavailable.")
+    processor = "GPU" if on_gpu else "CPU"
+    change = f"the {processor} went from {clock_mhz.start:.0f} to {clock_mhz.end:.0f} MHz"
+    clock_fell = clock_mhz.end < clock_mhz.start * (1 - _MAX_CLOCK_FALL_SHARE)
+    if clock_fell or any(reading.throttled for reading in readings):
+        return Verdict(False, f"It throttles: {change}.")
+    return Verdict(True, f"No throttling: {change}.")
+
+
+def _trend(values: Sequence[float | None]) -> _Trend | None:
     known = [value for value in values if value is not None]
-    if len(known) < _FEWEST_POINTS:
+    if len(known) < _MIN_POINTS_FOR_A_TREND:
         return None
-    return float(np.median(known[: len(known) // 4])), float(np.median(known[-(len(known) // 4) :]))
+    quarter = len(known) // 4
+    return _Trend(start=float(np.median(known[:quarter])), end=float(np.median(known[-quarter:])))
 
 
 def over_budget(report: Report, min_fps: float | None, max_p99_ms: float | None, max_watts: float | None) -> list[str]:
-    """A figure that is unavailable meets no budget."""
+    """A sentence for each budget that an engine misses. A figure that is unavailable meets no budget."""
     faults = []
     for title, _, result in report.numbered():
-        for name, value, limit, sign in [
-            ("FPS", result.fps, min_fps, -1),
-            ("p99 in ms", result.latency.p99_ms if result.latency else None, max_p99_ms, 1),
-            ("power in watts", result.watts, max_watts, 1),
-        ]:
-            if limit is not None and (value is None or sign * value > sign * limit):
-                found = "unavailable" if value is None else f"{value:.2f}"
-                faults.append(
-                    f"{title}: {name} is {found}, and must be at {'most' if sign > 0 else 'least'} {limit:g}."
-                )
+        p99_ms = result.latency.p99_ms if result.latency else None
+        if min_fps is not None and (result.fps is None or result.fps < min_fps):
+            faults.append(f"{title}: FPS is {_figure(result.fps)}, and must be at least {min_fps:g}.")
+        if max_p99_ms is not None and (p99_ms is None or p99_ms > max_p99_ms):
+            faults.append(f"{title}: p99 in ms is {_figure(p99_ms)}, and must be at most {max_p99_ms:g}.")
+        if max_watts is not None and (result.watts is None or result.watts > max_watts):
+            faults.append(f"{title}: power in watts is {_figure(result.watts)}, and must be at most {max_watts:g}.")
     return faults
+
+
+def _figure(value: float | None) -> str:
+    return "unavailable" if value is None else f"{value:.2f}"

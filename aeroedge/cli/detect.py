@@ -2,7 +2,6 @@
 
 import signal
 import threading
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,7 +11,7 @@ from rich.console import Console
 
 import aeroedge
 from aeroedge.cli.options import Replace, RunBackend, Tile, choice, passes_of
-from aeroedge.cli.output import err, out, progress_bars
+from aeroedge.cli.output import counts_in_words, err, out, progress_bars
 from aeroedge.core.errors import InputError
 from aeroedge.runtime.detector import DEFAULT_MAX_DETECTIONS
 from aeroedge.video.addresses import is_camera
@@ -28,22 +27,25 @@ def detect(
     engine: Annotated[str, typer.Argument(metavar="ENGINE", help="An engine folder, a checkpoint, or a starter.")],
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help=_SOURCE)],
     jsonl: Annotated[
-        list[str] | None, typer.Option(metavar="FILE", help="A line of JSON for each frame; - is standard output.")
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Write a line of JSON for each frame; - is standard output."),
     ] = None,
     video: Annotated[
         list[str] | None,
         typer.Option(
             metavar="FILE",
-            help="Annotated video: .mp4, .mov, .mkv, or rtp://HOST:PORT, then ?kbps=N if you like. It may be repeated.",
+            help="Write annotated video: .mp4, .mov, .mkv or rtp://HOST:PORT. Add ?kbps=N to set its bit rate. "
+            "It may be repeated.",
         ),
     ] = None,
     images: Annotated[Path | None, typer.Option(help="Write annotated images into this folder.")] = None,
     csv: Annotated[Path | None, typer.Option(help="Write a table with a row for each object.")] = None,
     review: Annotated[
-        Path | None, typer.Option(help="Write a page, to keep or reject each object, into this folder.")
+        Path | None, typer.Option(help="Write a web page into this folder, on which to keep or reject each object.")
     ] = None,
     send: Annotated[
-        list[str] | None, typer.Option(metavar="TO", help="Tell the ground of each object: udp://HOST:PORT or mavlink.")
+        list[str] | None,
+        typer.Option(metavar="TO", help="Send an alert for each new object: udp://HOST:PORT or mavlink."),
     ] = None,
     geojson: Annotated[Path | None, typer.Option(help="Write a map: a point for each object.")] = None,
     replace: Replace = False,
@@ -51,14 +53,15 @@ def detect(
     confidence: Annotated[
         str | None,
         typer.Option(
-            metavar="X|NAME=X,...", help="The score to pass, as in 0.3 or 0.4,person=0.15 (the model's own, or 0.25)."
+            metavar="X|NAME=X,...",
+            help="The lowest score to report, as in 0.3 or 0.4,person=0.15 (the model's own, or 0.25).",
         ),
     ] = None,
     iou: Annotated[
         float | None, typer.Option(help="NMS drops boxes that overlap by more than this (the model's own, or 0.7).")
     ] = None,
     max_detections: Annotated[
-        int, typer.Option(help="Past this, a frame is marked truncated.")
+        int, typer.Option(help="The most boxes in a frame. One with more is marked as truncated.")
     ] = DEFAULT_MAX_DETECTIONS,
     backend: RunBackend = None,
     tile: Tile = None,
@@ -69,12 +72,15 @@ def detect(
     track: Annotated[bool, typer.Option("--track", help="Give each object an id that follows it.")] = False,
     pose: Annotated[
         str | None,
-        typer.Option(help="MAVLink (udpin:0.0.0.0:14540, /dev/ttyTHS1:921600), or a .tlog, .bin, .ulg or .srt file."),
+        typer.Option(
+            help="Where the aircraft's position and attitude come from: a MAVLink address "
+            "(udpin:0.0.0.0:14540, /dev/ttyTHS1:921600), or a .tlog, .bin, .ulg or .srt file."
+        ),
     ] = None,
     camera: Annotated[Path | None, typer.Option(help="A TOML file of the lens, its mounting and its delay.")] = None,
     terrain: Annotated[str | None, typer.Option(metavar="DEM", help="A GeoTIFF of the ground's heights.")] = None,
     ground_height: Annotated[
-        float | None, typer.Option(metavar="METRES", help="Of level ground in view, above home.")
+        float | None, typer.Option(metavar="METRES", help="The height of the ground in view, above the take-off point.")
     ] = None,
     ground_error: Annotated[
         float | None, typer.Option(metavar="METRES", help="How far off the ground's height may be.")
@@ -86,7 +92,7 @@ def detect(
 ) -> None:
     """Find objects in images, video or a live camera."""
     stop = threading.Event()
-    if any(map(is_camera, sources)):  # it has no end of its own, so a signal is how it ends well
+    if any(map(is_camera, sources)):  # a camera never ends, so Ctrl-C is a normal stop and no error
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
     with progress_bars() as progress:
@@ -119,7 +125,8 @@ def detect(
             stop=stop,
             progress=progress,
         )
-    console = err if set(jsonl or ()) & set(STANDARD_OUTPUT) else out
+    is_piping_json = any(name in STANDARD_OUTPUT for name in jsonl or ())
+    console = err if is_piping_json else out
     _print_summary(summary, console)
     if summary.written:
         console.print(f"Wrote {', '.join(summary.written)}.")
@@ -136,22 +143,19 @@ def _thresholds(text: str) -> dict[str, float]:
     pairs = [part.rpartition("=") for part in _parts(text)]
     with suppress(ValueError):
         thresholds = {name.strip() or "*": float(value) for name, _, value in pairs}
-        if 0 < len(thresholds) == len(pairs):
+        names_are_unique = len(thresholds) == len(pairs)
+        if thresholds and names_are_unique:
             return thresholds
     raise InputError(f"--confidence is {text!r}. Give a number such as 0.3, or some by class, as in 0.4,person=0.15.")
-
-
-def _counts(by_class: Counter[str]) -> str:
-    counts = ", ".join(f"{count} {name}" for name, count in by_class.most_common())
-    return f"{by_class.total()} object(s): {counts}" if counts else "nothing"
 
 
 def _print_summary(summary: "Summary", console: Console) -> None:
     rate = summary.frames / summary.elapsed_s
     console.print(f"{summary.frames} frame(s) with {summary.backend}, {rate:.1f} a second in all.")
-    console.print(f"Found {_counts(summary.by_class)}.")
-    for name, by_class in summary.by_source.items() if len(summary.by_source) > 1 else ():
-        console.print(f"In {name}, {_counts(by_class)}.")
+    console.print(f"Found {counts_in_words(summary.by_class)}.")
+    if len(summary.by_source) > 1:
+        for name, by_class in summary.by_source.items():
+            console.print(f"In {name}, {counts_in_words(by_class)}.")
     if summary.passes:
         console.print(
             f"{summary.passes / summary.frames:.1f} passes a frame. "
@@ -161,7 +165,7 @@ def _print_summary(summary: "Summary", console: Console) -> None:
         console.print(f"{summary.unsent} object(s) were not sent: the link was down, or its ?rate= was too low.")
     if summary.dropped_frames or summary.gaps:
         console.print(
-            f"{summary.dropped_frames} frame(s) gave way to newer ones. The stream had {summary.gaps} gap(s)."
+            f"{summary.dropped_frames} frame(s) were skipped for newer ones. The stream had {summary.gaps} gap(s)."
         )
     if summary.located:
         console.print(f"{summary.located} of {summary.detections} detections have a position.")

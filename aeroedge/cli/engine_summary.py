@@ -1,12 +1,12 @@
 """What `build-engine` and `inspect` print of an engine folder."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rich.table import Table
 
 from aeroedge.cli.output import out, print_table
-from aeroedge.core.contract import Head, InputSpec
+from aeroedge.core.contract import Contract, Head, InputSpec
 from aeroedge.core.layer_report import LayerReport
 from aeroedge.core.manifest import PREPARED, Manifest
 from aeroedge.core.prepared import Border, GraphKind, PreparedGraph
@@ -14,155 +14,74 @@ from aeroedge.runtime.backends.tensorrt_library import TITLES
 from aeroedge.runtime.tiles import Tiling
 
 _SLOWEST_LAYERS = 10
+_CLASS_NAMES_SHOWN = 8
 
 
 def print_manifest(manifest: Manifest) -> None:
     _print_engine(manifest)
     _print_prepared(manifest)
     if len(manifest.attempts) > 1:
-        attempts = [[one.candidate, one.outcome, _figure(one.latency_ms, ".2f")] for one in manifest.attempts]
+        attempts = [[tried.candidate, tried.outcome, _figure(tried.latency_ms, ".2f")] for tried in manifest.attempts]
         print_table([["Candidate", "Outcome", "ms a frame"], *attempts], text_columns=2)
     if manifest.sizes:
         _print_sizes(manifest)
 
 
-def _head(head: Head) -> str:
-    cells = f"{head.cell_count} {'queries' if head.kind == 'queries' else 'cells'}"
-    strides = f"strides {', '.join(map(str, head.strides))}"
-    if head.is_sparse:
-        cells += f", sparse ({', '.join(map(str, head.sparse))} at {strides})"
-    elif head.has_levels:
-        cells += f", {strides}"
-    parts = [cells, "needs NMS" if head.needs_nms else "NMS-free"]
-    if head.needs_nms and head.class_blind:
-        parts[-1] += " across classes"
-    if head.needs_nms and head.iou is not None:
-        parts[-1] += f" at IoU {head.iou:g}"
-    if head.confidence is not None:
-        parts.append(f"confidence {head.confidence:g}")
-    return f"{head.family}: {', '.join(parts)}" if head.family else ", ".join(parts)
-
-
-def _placement(spec: InputSpec) -> str:
-    where = " at the right and bottom" if spec.placement == "corner" else ""
-    return "stretched" if spec.placement == "stretch" else f"padding {spec.pad_color}{where}"
-
-
 def _print_engine(manifest: Manifest) -> None:
-    spec, head, plan, check = manifest.contract.input, manifest.contract.head, manifest.plan, manifest.check
-    precision = manifest.precision.upper()
-    if manifest.int8_convolutions:
-        precision += f" in {manifest.int8_convolutions} of {manifest.convolutions} convolutions"
-    if manifest.int8_share:
-        precision += f", {manifest.int8_share:.0%} of the multiply-adds"
-    if manifest.borders:
-        precision += f", {len(manifest.borders)} borders"
-    if manifest.fp32_for_range:
-        precision += f"; {len(manifest.fp32_for_range)} layers stay FP32 for their range"
-    names = ", ".join(head.class_names[:8]) + (", ..." if len(head.class_names) > 8 else "")
-    share = manifest.kept_by_reshaping
-    kept = "" if share is None else f", which gives the float model {share:.1%} of its mAP50-95"
-    window_hw = manifest.contract.attention_window_hw
-    was_hw, gate = manifest.reshaped_from_hw, manifest.gate
-    rows = {
+    contract = manifest.contract
+    rows = {  # those that are None are left out
         "Model": manifest.name,
-        "Backend": f"{TITLES[plan.library]} {plan.version}, {plan.typing} typing" if plan else manifest.backend,
-        "Precision": precision,
-        "Built on": ", ".join([manifest.platform, *([manifest.gpu.name] if manifest.gpu else [])]),
-        "Input": f"{spec.size_hw[1]}x{spec.size_hw[0]} {spec.channel_order.upper()}, scale {spec.scale:.6g}, "
-        f"mean {spec.mean}, std {spec.std}, {_placement(spec)}",
+        "Backend": _backend(manifest),
+        "Precision": _precision(manifest),
+        "Built on": f"{manifest.platform}, {manifest.gpu.name}" if manifest.gpu else manifest.platform,
+        "Input": _input(contract.input),
         "Tiles": _tiles(manifest),
-        "Attention": window_hw and f"kept to windows of about {_size(window_hw)}",
-        "Batch": manifest.contract.batch > 1 and manifest.contract.batch,
-        "Reshaped": was_hw and f"from {was_hw[1]}x{was_hw[0]}{kept}",
-        "Head": _head(head),
-        "Classes": f"{len(head.class_names)}: {names}",
-        "Calibration": manifest.calibration_frames
-        and f"{manifest.calibration_frames} frames, {manifest.calibration_method or 'entropy'}",
-        "Plan check": manifest.plan_check or (plan and manifest.request and "not run, for want of a GPU"),
-        "Against float": check
-        and f"logits {check.logit_error:.1%} and distances {check.distance_error:.1%} off, on {check.frames}",
-        "Accuracy": "\n".join([f"{gate.verdict}, on {gate.frames}", *map(str, gate.measures)])
-        if gate
-        else _ungated(manifest),
-        "Files": ", ".join(dict.fromkeys(f"{PREPARED}/" if "/" in name else name for name in manifest.sha256)),
+        "Attention": _attention(contract),
+        "Batch": str(contract.batch) if contract.batch > 1 else None,
+        "Reshaped": _reshaping(manifest),
+        "Head": _head(contract.head),
+        "Classes": _classes(contract.head),
+        "Calibration": _calibration(manifest),
+        "Plan check": _plan_check(manifest),
+        "Against float": _output_errors(manifest),
+        "Accuracy": _accuracy(manifest),
+        "Files": _files(manifest),
     }
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
-    for label, value in rows.items():
-        if value:
-            table.add_row(label, str(value))
+    for label, text in rows.items():
+        if text:
+            table.add_row(label, text)
     out.print(table, soft_wrap=False)
 
 
-def _ungated(manifest: Manifest) -> str:
-    if manifest.precision == "fp32":
-        return "this engine is the float model"
-    return "not measured, for want of frames: pass --val or --calibration"
+def _backend(manifest: Manifest) -> str:
+    plan = manifest.plan
+    return f"{TITLES[plan.library]} {plan.version}, {plan.typing} typing" if plan else manifest.backend
 
 
-def _print_prepared(manifest: Manifest) -> None:
-    rows = [
-        [_size(graph.contract.input.size_hw), GraphKind.of(graph).title(), _verdict(graph), *_figures(graph)]
-        for preparation in manifest.preparations
-        for graph in preparation.graphs
-        if GraphKind.of(graph).has_fp16
-    ]
-    is_the_engine_alone = len(rows) == 1 and manifest.precision in ("fp16", "int8")
-    if rows and not is_the_engine_alone:
-        print_table(
-            [["Input", "Graph for a GPU", "Gate", "mAP50-95 kept", "In INT8", "Borders"], *rows], text_columns=3
-        )
+def _precision(manifest: Manifest) -> str:
+    text = manifest.precision.upper()
+    if manifest.int8_convolutions:
+        text += f" in {manifest.int8_convolutions} of {manifest.convolutions} convolutions"
+    if manifest.int8_share:
+        text += f", {manifest.int8_share:.0%} of the multiply-adds"
+    if manifest.borders:
+        text += f", {len(manifest.borders)} borders"
+    if manifest.fp32_for_range:
+        text += f"; {len(manifest.fp32_for_range)} layers stay FP32 for their range"
+    return text
 
 
-def _verdict(graph: PreparedGraph) -> str:
-    if graph.refusal:
-        return "refused"
-    if not graph.gate:
-        return "no frames"
-    return graph.gate.verdict + ", no labels" * (graph.gate.map_share is None and bool(graph.gate.measures))
-
-
-def _figures(graph: PreparedGraph) -> list[str]:
-    map_share = graph.gate.map_share if graph.gate else None
-    return [_figure(map_share, ".1%"), _figure(graph.int8_share or None, ".0%"), str(len(graph.borders) or "-")]
-
-
-def _print_sizes(manifest: Manifest) -> None:
-    built_hw, rows = manifest.contract.input.size_hw, []
-    for one in manifest.sizes:
-        fps = 1000 / one.latency_ms if one.latency_ms else None
-        figures = [_figure(one.map50_95, ".1%"), _figure(one.latency_ms, ".2f"), _figure(fps, ".1f")]
-        rows.append([_size(one.size_hw) + " (kept)" * (one.size_hw == built_hw), one.candidate, *figures])
-    print_table([["Input", "Engine", "mAP50-95", "ms a frame", "FPS"], *rows], text_columns=2)
-    scores = {one.size_hw: one.map50_95 for one in manifest.sizes if one.latency_ms and one.map50_95 is not None}
-    if len(manifest.sizes) == 1:
-        out.print(
-            "Only one size is prepared. To choose among more, build with --sizes, and with --val to see their accuracy."
-        )
-    elif built_hw in scores and (best_hw := max(scores, key=scores.__getitem__)) < built_hw:
-        out.print(f"The smaller {_size(best_hw)} scored higher on your labels. To build it: --size {_size(best_hw)}")
-
-
-def print_borders(manifest: Manifest) -> None:
-    """The engine's own, or else those of the INT8 graph that a GPU will get at this size."""
-    prepared = [one for one in manifest.preparations if one.contract == manifest.contract.plain()]
-    of_graphs = [graph.borders for one in prepared for graph in one.graphs if graph.borders]
-    borders: Sequence[Border] = manifest.borders or next(iter(of_graphs), ())
-    if borders:
-        rows = [[one.tensor, one.into.replace("int8", "INT8"), "x".join(map(str, one.shape))] for one in borders]
-        print_table([[f"{len(borders)} borders of INT8", "Into", "Shape"], *rows], text_columns=2)
-
-
-def print_layers(report: LayerReport) -> None:
-    counts = Counter((layer.precision or "untold").upper() for layer in report.layers)
-    out.print(
-        f"The plan has {len(report.layers)} layers: {', '.join(f'{n} {name}' for name, n in counts.most_common())}."
-    )
-    slowest = sorted(report.layers, key=lambda layer: -(layer.time_ms or 0))[:_SLOWEST_LAYERS]
-    rows = [[one.name, (one.precision or "-").upper(), _figure(one.time_ms, ".3f")] for one in slowest]
-    print_table([["Slowest layers", "Precision", "ms"], *rows], text_columns=2)
+def _input(spec: InputSpec) -> str:
+    placements = {
+        "centre": f"padding {spec.pad_color}",
+        "corner": f"padding {spec.pad_color} at the right and bottom",
+        "stretch": "stretched",
+    }
+    normalisation = f"scale {spec.scale:.6g}, mean {spec.mean}, std {spec.std}"
+    return f"{_size(spec.size_hw)} {spec.channel_order.upper()}, {normalisation}, {placements[spec.placement]}"
 
 
 def _tiles(manifest: Manifest) -> str | None:
@@ -174,6 +93,183 @@ def _tiles(manifest: Manifest) -> str | None:
     passes = len(Tiling.of(manifest).regions(request.frame_hw))
     overlap = f", overlapping by {request.overlap_px} pixels or more" if request.overlap_px else ""
     return f"by default: {passes} pass(es) for {_size(request.frame_hw)}{overlap}"
+
+
+def _attention(contract: Contract) -> str | None:
+    window_hw = contract.attention_window_hw
+    return f"kept to windows of about {_size(window_hw)}" if window_hw else None
+
+
+def _reshaping(manifest: Manifest) -> str | None:
+    if not manifest.reshaped_from_hw:
+        return None
+    text = f"from {_size(manifest.reshaped_from_hw)}"
+    if manifest.kept_by_reshaping is not None:
+        text += f", which gives the float model {manifest.kept_by_reshaping:.1%} of its mAP50-95"
+    return text
+
+
+def _head(head: Head) -> str:
+    parts = [_cells(head), _nms(head)]
+    if head.confidence is not None:
+        parts.append(f"confidence {head.confidence:g}")
+    text = ", ".join(parts)
+    return f"{head.family}: {text}" if head.family else text
+
+
+def _cells(head: Head) -> str:
+    if head.kind == "queries":
+        return f"{head.cell_count} queries"
+    if head.is_sparse:
+        return f"{head.cell_count} cells, sparse ({_listed(head.sparse)} at strides {_listed(head.strides)})"
+    if head.has_levels:
+        return f"{head.cell_count} cells, strides {_listed(head.strides)}"
+    return f"{head.cell_count} cells"
+
+
+def _nms(head: Head) -> str:
+    if not head.needs_nms:
+        return "NMS-free"
+    text = "needs NMS"
+    if head.class_blind:
+        text += " across classes"
+    if head.iou is not None:
+        text += f" at IoU {head.iou:g}"
+    return text
+
+
+def _classes(head: Head) -> str:
+    names = list(head.class_names[:_CLASS_NAMES_SHOWN])
+    if len(head.class_names) > _CLASS_NAMES_SHOWN:
+        names.append("...")
+    return f"{len(head.class_names)}: {_listed(names)}"
+
+
+def _calibration(manifest: Manifest) -> str | None:
+    if not manifest.calibration_frames:
+        return None
+    method = manifest.calibration_method or "entropy"  # the only method of the folders that name none
+    return f"{manifest.calibration_frames} frames, {method}"
+
+
+def _plan_check(manifest: Manifest) -> str | None:
+    if manifest.plan_check:
+        return manifest.plan_check
+    if manifest.plan and manifest.request:  # a folder with no request is older than the check
+        return "not run, since there was no GPU"
+    return None
+
+
+def _output_errors(manifest: Manifest) -> str | None:
+    check = manifest.check
+    if not check:
+        return None
+    return f"logits {check.logit_error:.1%} and distances {check.distance_error:.1%} off, on {check.frames}"
+
+
+def _accuracy(manifest: Manifest) -> str:
+    if gate := manifest.gate:
+        return "\n".join([f"{gate.verdict}, on {gate.frames}", *map(str, gate.measures)])
+    if manifest.precision == "fp32":
+        return "this engine is the float model"
+    return "not measured, since no frames were given: pass --val or --calibration"
+
+
+def _files(manifest: Manifest) -> str:
+    """The prepared graphs are shown as their one folder."""
+    names = [f"{PREPARED}/" if "/" in name else name for name in manifest.sha256]
+    return _listed(dict.fromkeys(names))
+
+
+def _print_prepared(manifest: Manifest) -> None:
+    rows = []
+    for preparation in manifest.preparations:
+        for graph in preparation.graphs:
+            kind = GraphKind.of(graph)
+            if kind.has_fp16:  # only a GPU's graphs do
+                rows.append([_size(graph.contract.input.size_hw), kind.title(), _verdict(graph), *_figures(graph)])
+    is_the_engine_alone = len(rows) == 1 and manifest.precision in ("fp16", "int8")
+    if rows and not is_the_engine_alone:
+        headings = ["Input", "Graph for a GPU", "Gate", "mAP50-95 kept", "In INT8", "Borders"]
+        print_table([headings, *rows], text_columns=3)
+
+
+def _verdict(graph: PreparedGraph) -> str:
+    if graph.refusal:
+        return "refused"
+    if not graph.gate:
+        return "no frames"
+    if graph.gate.measures and graph.gate.map_share is None:
+        return f"{graph.gate.verdict}, no labels"
+    return graph.gate.verdict
+
+
+def _figures(graph: PreparedGraph) -> list[str]:
+    map_share = graph.gate.map_share if graph.gate else None
+    int8_share = f"{graph.int8_share:.0%}" if graph.int8_share else "-"
+    borders = str(len(graph.borders)) if graph.borders else "-"
+    return [_figure(map_share, ".1%"), int8_share, borders]
+
+
+def _print_sizes(manifest: Manifest) -> None:
+    built_hw = manifest.contract.input.size_hw
+    rows = [["Input", "Engine", "mAP50-95", "ms a frame", "FPS"]]
+    scores = {}
+    for size in manifest.sizes:
+        title = _size(size.size_hw)
+        if size.size_hw == built_hw:
+            title += " (kept)"
+        fps = 1000 / size.latency_ms if size.latency_ms else None
+        figures = [_figure(size.map50_95, ".1%"), _figure(size.latency_ms, ".2f"), _figure(fps, ".1f")]
+        rows.append([title, size.candidate, *figures])
+        if size.latency_ms and size.map50_95 is not None:
+            scores[size.size_hw] = size.map50_95
+    print_table(rows, text_columns=2)
+
+    if len(manifest.sizes) == 1:
+        out.print(
+            "Only one size is prepared. To choose among more, build with --sizes, and with --val to see their accuracy."
+        )
+    elif built_hw in scores:
+        best_hw = max(scores, key=lambda size_hw: scores[size_hw])
+        if best_hw < built_hw:
+            best = _size(best_hw)
+            out.print(f"The smaller {best} scored higher on your labels. To build it: --size {best}")
+
+
+def print_borders(manifest: Manifest) -> None:
+    borders = manifest.borders or _prepared_borders(manifest)
+    if not borders:
+        return
+    rows = [[f"{len(borders)} borders of INT8", "Into", "Shape"]]
+    for border in borders:
+        rows.append([border.tensor, border.into.replace("int8", "INT8"), "x".join(map(str, border.shape))])
+    print_table(rows, text_columns=2)
+
+
+def _prepared_borders(manifest: Manifest) -> Sequence[Border]:
+    """Those of the INT8 graph that a GPU will get at this size."""
+    for preparation in manifest.preparations:
+        if preparation.contract == manifest.contract.plain():
+            for graph in preparation.graphs:
+                if graph.borders:
+                    return graph.borders
+    return ()
+
+
+def print_layers(report: LayerReport) -> None:
+    counts = Counter((layer.precision or "unknown").upper() for layer in report.layers)
+    by_precision = _listed(f"{count} {precision}" for precision, count in counts.most_common())
+    out.print(f"The plan has {len(report.layers)} layers: {by_precision}.")
+    slowest_first = sorted(report.layers, key=lambda layer: layer.time_ms or 0, reverse=True)
+    rows = [["Slowest layers", "Precision", "ms"]]
+    for layer in slowest_first[:_SLOWEST_LAYERS]:
+        rows.append([layer.name, (layer.precision or "-").upper(), _figure(layer.time_ms, ".3f")])
+    print_table(rows, text_columns=2)
+
+
+def _listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
 
 
 def _size(size_hw: tuple[int, int]) -> str:

@@ -84,7 +84,7 @@ def fine_tune(
     data: Footage,
     output: OutputFile,
     options: Any,
-    steps: Annotated[int, typer.Option(help="Each learns from one frame.")] = DEFAULT_TUNING_STEPS,
+    steps: Annotated[int, typer.Option(help="Training steps, of one frame each.")] = DEFAULT_TUNING_STEPS,
     method: Method = "auto",
     device: Device = "auto",
     weights: Weights = None,
@@ -108,7 +108,10 @@ def fine_tune(
         )
     before, after = table.tuning_errors or (None, None)
     out.print(f"Output error on held-out frames: {before} before tuning, and {after} after.")
-    out.print(f"Wrote {output}{'.' if table.tuned else ', without the tuned weights, which were no better.'}")
+    if table.tuned:
+        out.print(f"Wrote {output}.")
+    else:
+        out.print(f"Wrote {output}, without the tuned weights, which were no better.")
 
 
 def _long_sides(sizes: str | None) -> list[int] | None:
@@ -124,41 +127,49 @@ def build_engine(
     options: Any,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The engine folder (engines/NAME).")] = None,
     recipe: Annotated[
-        str | None, typer.Option(help="orin-nano, orin-nx, agx-orin, rtx, or a TOML file. Your options go first.")
+        str | None,
+        typer.Option(help="The target: orin-nano, orin-nx, agx-orin, rtx, or a TOML file. Other options override it."),
     ] = None,
-    calibration: Annotated[Path | None, typer.Option(help="A folder of images, a video, or a table.")] = None,
+    calibration: Annotated[
+        Path | None, typer.Option(help="Frames for INT8: a folder of images, a video, or a table from calibrate.")
+    ] = None,
     val: Annotated[Path | None, typer.Option(help="A labelled dataset, on which the engine must keep its AP.")] = None,
     class_map: ClassMap = None,
     precision: Annotated[
         str | None,
-        typer.Option(help="fp32, fp16, bf16 or int8 (auto: lossy only if faster, and shown to lose little)."),
+        typer.Option(help="fp32, fp16, bf16 or int8 (auto: INT8 or bf16 only if it is faster, and passes on --val)."),
     ] = None,
     fps: Annotated[
         float | None, typer.Option(help="Keep the largest prepared input that holds this rate here.")
     ] = None,
     sizes: Annotated[str | None, typer.Option(metavar="640,960", help="Long sides to prepare, for --fps.")] = None,
     tile: Annotated[
-        bool | None, typer.Option(help="Calibrate and gate on tiles, and detect in tiles by default (off).")
+        bool | None, typer.Option(help="Calibrate and check accuracy on tiles, and detect in tiles by default (off).")
     ] = None,
     backend: Annotated[str | None, typer.Option(help=f"{BACKENDS} (auto: tensorrt where there is a GPU).")] = None,
-    head: Annotated[str | None, typer.Option(help="dense or sparse (auto: times both, given frames).")] = None,
+    head: Annotated[
+        str | None, typer.Option(help="dense, or sparse to skip empty cells (auto: given frames, whichever is faster).")
+    ] = None,
     batch: Annotated[int | None, typer.Option(help="Images in one run, as for the tiles of a frame (1).")] = None,
     method: Annotated[str | None, typer.Option(help="INT8 ranges by entropy, percentile or mse (auto).")] = None,
     max_frames: Annotated[
         int | None, typer.Option(help=f"Calibrate on at most this many frames ({DEFAULT_MAX_FRAMES}).")
     ] = None,
     check_frames: Annotated[
-        bool | None, typer.Option(help="Keep 16 of your frames in the folder, to gate graphs made later (off).")
+        bool | None,
+        typer.Option(help="Keep 16 of your frames in the folder, so that later rebuilds can be checked (off)."),
     ] = None,
     weights: Weights = None,
     workspace_mb: Annotated[
         int | None, typer.Option(help=f"The most scratch memory for TensorRT ({DEFAULT_WORKSPACE_MB}).")
     ] = None,
-    timing_cache: Annotated[Path | None, typer.Option(help="TensorRT's timings (under ~/.cache/aeroedge).")] = None,
+    timing_cache: Annotated[
+        Path | None, typer.Option(help="A file for TensorRT's layer timings (under ~/.cache/aeroedge).")
+    ] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Build over a folder that holds another model.")] = False,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show the whole log, TensorRT's included.")] = False,
 ) -> None:
-    """Prepare a model's graphs, and compile the best for this machine. An engine folder repeats its last request."""
+    """Turn a model into an engine folder for this machine. Given an engine folder, build it again here."""
     if verbose:
         logging.getLogger("aeroedge").setLevel(logging.DEBUG)
     with progress_bars() as progress:
@@ -193,19 +204,24 @@ def build_engine(
 
 
 def _say_what_comes_next(folder: EngineFolder) -> None:
-    manifest, request = folder.manifest, folder.manifest.request
+    manifest = folder.manifest
+    request = manifest.request
     assert request
     if CHECK_FRAMES in manifest.sha256:
         out.print(f"{CHECK_FRAMES} holds some of your frames. To share the folder without them: --no-check-frames")
-    if manifest.cpu_fallback and request.backend == "tensorrt":
-        out.print("TensorRT cannot build here, so its graphs are only prepared. Until then the folder runs on the CPU.")
-    elif manifest.cpu_fallback:
-        out.print(f"No NVIDIA GPU was found, so this engine is for {manifest.backend} on the CPU.")
+    is_for_tensorrt = request.backend == "tensorrt"
     if manifest.cpu_fallback:
+        if is_for_tensorrt:
+            out.print(
+                "TensorRT cannot build here, so its graphs are only prepared. Until then the folder runs on the CPU."
+            )
+        else:
+            out.print(f"No NVIDIA GPU was found, so this engine is for {manifest.backend} on the CPU.")
         out.print(f"For TensorRT, copy the folder to a machine with a GPU and run: aeroedge build-engine {folder.path}")
     if request.fps and not manifest.sizes:
         out.print(f"The size that holds {request.fps:g} FPS is chosen when the folder is rebuilt on a GPU.")
-    if manifest.backend in ("onnxruntime", "torch") and manifest.precision != "fp32" and request.backend != "tensorrt":
+    only_simulates_precision = manifest.backend in ("onnxruntime", "torch") and manifest.precision != "fp32"
+    if only_simulates_precision and not is_for_tensorrt:
         out.print(f"Here {manifest.precision} only shows what that precision detects. For speed: --precision auto")
 
 

@@ -25,9 +25,14 @@ def evaluate(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder for the report and pictures.")] = None,
     split: Annotated[str | None, typer.Option(help="train, val or test (val, else test).")] = None,
     class_map: ClassMap = None,
-    confidence: Annotated[float, typer.Option(help="For precision, recall, F1 and the pictures.")] = DEFAULT_CONFIDENCE,
+    confidence: Annotated[
+        float, typer.Option(help="The threshold for precision, recall, F1 and the pictures.")
+    ] = DEFAULT_CONFIDENCE,
     recall: Annotated[
-        float | None, typer.Option(help="Give the confidence that finds this share of the objects, and its cost.")
+        float | None,
+        typer.Option(
+            help="Show the confidence that finds this share of the objects, such as 0.9, and its false finds."
+        ),
     ] = None,
     robustness: Annotated[
         bool, typer.Option("--robustness", help="Also score in low light, glare, motion blur, rain and fog.")
@@ -43,8 +48,14 @@ def evaluate(
     replace: Replace = False,
 ) -> None:
     """Measure accuracy on labelled images."""
-    shared = {"split": choice(split), "class_map": groups_of(class_map), "size_hw": size_hw_of(size)}
-    shared |= {"device": choice(device), "backend": choice(backend), "tile": tile}
+    shared = {
+        "split": choice(split),
+        "class_map": groups_of(class_map),
+        "size_hw": size_hw_of(size),
+        "device": choice(device),
+        "backend": choice(backend),
+        "tile": tile,
+    }
     if submission:
         if output or recall or robustness or as_json or replace:
             raise InputError(
@@ -81,41 +92,64 @@ def _percent(*values: float | None) -> list[str]:
 
 def _print_thresholds(at_recall: tuple["AtRecall", ...]) -> None:
     rows = [["Class", "Confidence", "Recall", "Precision", "False finds an image"]]
-    for one in at_recall:
-        confidence = "out of reach" if one.confidence is None else f"{one.confidence:g}"
-        rows.append([one.name or "All", confidence, *_percent(one.recall, one.precision), f"{one.false_per_image:.1f}"])
+    reached = []
+    for row in at_recall:
+        confidence = "out of reach" if row.confidence is None else f"{row.confidence:g}"
+        rows.append([row.name or "All", confidence, *_percent(row.recall, row.precision), f"{row.false_per_image:.1f}"])
+        if row.name and row.confidence is not None:
+            reached.append(f"{row.name}={row.confidence:g}")
     print_table(rows)
-    if any(one.confidence is None for one in at_recall):
+    if any(row.confidence is None for row in at_recall):
         out.print("Where the recall is out of reach, the row shows the most that is found.")
-    if reached := [f"{one.name}={one.confidence:g}" for one in at_recall if one.name and one.confidence is not None]:
+    if reached:
         out.print(f"For aeroedge detect: --confidence {quote(','.join(reached))}")
 
 
-def _print_evaluation(e: "Evaluation") -> None:
-    size = f"{'in tiles of' if e.tile else 'at'} {e.size_hw[1]}x{e.size_hw[0]}"
-    out.print(f"{e.model} {size} ({e.ran_with}) on {e.images} {e.data_format} images.")
+def _print_evaluation(result: "Evaluation") -> None:
+    height, width = result.size_hw
+    size = f"in tiles of {width}x{height}" if result.tile else f"at {width}x{height}"
+    out.print(f"{result.model} {size} ({result.ran_with}) on {result.images} {result.data_format} images.")
+    _print_classes(result)
+    _print_class_map(result.scored_as)
+    _print_sizes(result)
+    if result.at_recall:
+        _print_thresholds(result.at_recall)
+    if result.robustness:
+        _print_robustness(result)
+
+
+def _print_classes(result: "Evaluation") -> None:
     rows = [["Class", "Objects", "AP50", "AP50-95", "Precision", "Recall", "F1"]]
-    for one in e.by_class:
-        rows.append([one.name, str(one.objects), *_percent(one.ap50, one.ap50_95, one.precision, one.recall, one.f1)])
-    print_table([*rows, ["Mean", str(e.objects), *_percent(e.map50, e.map50_95, e.precision, e.recall, e.f1)]])
+    for row in result.by_class:
+        rows.append([row.name, str(row.objects), *_percent(row.ap50, row.ap50_95, row.precision, row.recall, row.f1)])
+    means = _percent(result.map50, result.map50_95, result.precision, result.recall, result.f1)
+    rows.append(["Mean", str(result.objects), *means])
+    print_table(rows)
     out.print(
-        f"In percent. Precision, recall and F1 are at confidence {e.confidence:g}; "
-        f"F1 is best, {100 * e.best_f1:.1f}, at {e.best_f1_confidence:g}."
+        f"In percent. Precision, recall and F1 are at confidence {result.confidence:g}; "
+        f"F1 is best, {100 * result.best_f1:.1f}, at {result.best_f1_confidence:g}."
     )
-    if renamed := [f"{name} as {to}" for name, to in e.scored_as.items() if to and to != name]:
+
+
+def _print_class_map(scored_as: dict[str, str | None]) -> None:
+    renamed = [f"{name} as {new_name}" for name, new_name in scored_as.items() if new_name not in (name, None)]
+    left_out = [name for name, new_name in scored_as.items() if new_name is None]
+    if renamed:
         out.print(f"Scored {', '.join(renamed)}.")
-    if left_out := [name for name, to in e.scored_as.items() if to is None]:
+    if left_out:
         out.print(f"Not scored: {', '.join(left_out)}.")
-    rows = [[_SIZES[name], str(one.objects), *_percent(one.map50, one.map50_95)] for name, one in e.by_size.items()]
-    print_table([["Object size, pixels", "Objects", "mAP50", "mAP50-95"], *rows])
-    if e.at_recall:
-        _print_thresholds(e.at_recall)
-    if e.robustness:
-        rows = [
-            [
-                name.replace("_", " "),
-                *_percent(one.map50, one.map50_95, one.map50_95 / e.map50_95 if e.map50_95 else None),
-            ]
-            for name, one in {"as_taken": e, **e.robustness}.items()
-        ]
-        print_table([["Simulated condition", "mAP50", "mAP50-95", "Share kept"], *rows])
+
+
+def _print_sizes(result: "Evaluation") -> None:
+    rows = [["Object size, pixels", "Objects", "mAP50", "mAP50-95"]]
+    for name, scores in result.by_size.items():
+        rows.append([_SIZES[name], str(scores.objects), *_percent(scores.map50, scores.map50_95)])
+    print_table(rows)
+
+
+def _print_robustness(result: "Evaluation") -> None:
+    rows = [["Simulated condition", "mAP50", "mAP50-95", "Share kept"]]
+    for condition, scores in {"as_taken": result, **result.robustness}.items():
+        share_kept = scores.map50_95 / result.map50_95 if result.map50_95 else None
+        rows.append([condition.replace("_", " "), *_percent(scores.map50, scores.map50_95, share_kept)])
+    print_table(rows)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import aeroedge
-from aeroedge.cli import benchmark, detect, doctor, engines, evaluate, training
+from aeroedge.cli import benchmark, demo, detect, doctor, engines, evaluate, training
 from aeroedge.cli.output import Notices, err, out
 from aeroedge.cli.parsing import Command, Commands, without_typed_secrets
 
@@ -21,7 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    training.demo,
+    demo.demo,
     training.models,
     training.train,
     engines.export,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from aeroedge.cli.options import numbers, size_hw_of
+from aeroedge.cli.options import choice, numbers, size_hw_of
 from aeroedge.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -48,26 +48,30 @@ def _parse(
 ) -> "ModelOptions":
     from aeroedge.compiler.importing.options import ModelOptions
 
-    fields: dict[str, Any] = {
-        **_size(size),
-        "frame_hw": frame and numbers("--frame", frame, 2, int)[::-1],
-        "class_names": class_names and _names(class_names),
-        "classes": classes and _names(classes),
-        "channel_order": channel_order and channel_order.lower(),
-        "scale": scale and numbers("--scale", scale, 1, _real)[0],
-        "mean": mean and numbers("--mean", mean, 3, _real),
-        "std": std and numbers("--std", std, 3, _real),
-        "pad_color": pad_color and numbers("--pad-color", pad_color, 3, int),
-        "layout": layout and layout.lower(),
-        "needs_nms": nms,
-        "class_blind": class_blind,
-        "placement": placement and placement.lower().replace("center", "centre"),
-    }
+    fields: dict[str, Any] = _size(size) | {"needs_nms": nms, "class_blind": class_blind}
+    if frame is not None:
+        fields["frame_hw"] = numbers("--frame", frame, 2, int)[::-1]
+    if class_names is not None:
+        fields["class_names"] = _names(class_names)
+    if classes is not None:
+        fields["classes"] = _names(classes)
+    if scale is not None:
+        fields["scale"] = numbers("--scale", scale, 1, _real)[0]
+    if mean is not None:
+        fields["mean"] = numbers("--mean", mean, 3, _real)
+    if std is not None:
+        fields["std"] = numbers("--std", std, 3, _real)
+    if pad_color is not None:
+        fields["pad_color"] = numbers("--pad-color", pad_color, 3, int)
+    if placement is not None:
+        fields["placement"] = placement.lower().replace("center", "centre")
+    fields["channel_order"] = choice(channel_order)
+    fields["layout"] = choice(layout)
     return ModelOptions(**fields)  # the compiler checks each value
 
 
 def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace a command's `options` parameter with the flags above."""
+    """Replace a command's `options` parameter with the flags of `_parse`. Typer reads them from the signature."""
     flags = inspect.signature(_parse).parameters
     own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "options"]
 
@@ -87,20 +91,26 @@ def _size(text: str | None) -> dict[str, Any]:
         return {}
     if text.strip().lower() == "full":
         return {"full_size": True}
-    return {"long_side": int(text)} if text.strip().isdecimal() else {"size_hw": size_hw_of(text)}
+    if text.strip().isdecimal():
+        return {"long_side": int(text)}
+    return {"size_hw": size_hw_of(text)}
 
 
 def _real(text: str) -> float:
+    """It may be a fraction, such as 1/255."""
     return float(Fraction(text))
 
 
 def _names(text: str) -> tuple[str, ...]:
-    separator = ","
-    if "," not in text and (Path(text).is_file() or Path(text).suffix.lower() in (".txt", ".names")):
+    looks_like_a_file = "," not in text and (Path(text).is_file() or Path(text).suffix.lower() in (".txt", ".names"))
+    if looks_like_a_file:
         try:
-            text, separator = Path(text).read_text(encoding="utf-8-sig"), "\n"
+            parts = Path(text).read_text(encoding="utf-8-sig").split("\n")
         except (OSError, UnicodeError) as error:
             raise InputError(f"Cannot read class names from {text}: {error}. Give a UTF-8 file.") from error
-    if names := tuple(name.strip() for name in text.split(separator) if name.strip()):
+    else:
+        parts = text.split(",")
+    names = tuple(part.strip() for part in parts if part.strip())
+    if names:
         return names
     raise InputError("The list names no class. Give car,bus,... or a file with a name on each line.")

@@ -14,7 +14,10 @@ Engine = Annotated[Path, typer.Argument(metavar="ENGINE", help="An engine folder
 BuildBackend = Annotated[str, typer.Option(help=f"{BACKENDS}; auto is tensorrt where there is a GPU.")]
 RunBackend = Annotated[str | None, typer.Option(help=f"{BACKENDS} (the engine's own).")]
 ClassMap = Annotated[
-    str | None, typer.Option("--map", metavar="GROUPS", help="Classes to score: person+pedestrian,car+van,bus")
+    str | None,
+    typer.Option(
+        "--map", metavar="GROUPS", help="Classes to score. A + joins names that mean the same: person+pedestrian,bus"
+    ),
 ]
 Data = Annotated[Path, typer.Option(help="A dataset's folder: VisDrone, YOLO, COCO, VOC, CVAT or DOTA.")]
 Replace = Annotated[bool, typer.Option("--replace", help="Write over files that aeroedge did not make.")]
@@ -24,16 +27,21 @@ Device = Annotated[str, typer.Option(help="For PyTorch: cpu, cuda, or auto for a
 
 def choice(text: str | None) -> Any:
     """A name from a fixed set. The Python API checks it, and lists the set if it is wrong."""
-    return text and text.lower()
+    return None if text is None else text.lower()
 
 
 def passes_of(text: str | None) -> Any:
-    """The Python API checks it."""
-    return int(text) if text and text.strip().isdecimal() and len(text) < 10 else choice(text)
+    """A number, or a word such as auto. The Python API checks it."""
+    is_a_small_number = text is not None and text.strip().isdecimal() and len(text) < 10
+    return int(text) if text and is_a_small_number else choice(text)
 
 
 def groups_of(text: str | None) -> list[list[str]] | None:
-    return [[name.strip() for name in group.split("+")] for group in text.strip(", ").split(",")] if text else None
+    """`person+pedestrian,bus` gives [["person", "pedestrian"], ["bus"]]."""
+    if not text:
+        return None
+    groups = text.strip(", ").split(",")
+    return [[name.strip() for name in group.split("+")] for group in groups]
 
 
 def size_hw_of(text: str | None) -> Any:

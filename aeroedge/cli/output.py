@@ -1,6 +1,7 @@
 """What the commands print. Results go to standard output; progress and errors to standard error."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -25,10 +26,15 @@ class Notices(logging.Handler):
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
     """A bar for each step in a terminal; in a log, a line as each step starts."""
-    columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TaskProgressColumn()
-    clocks = bars.TimeElapsedColumn(), bars.TimeRemainingColumn()
+    columns = [
+        bars.TextColumn("{task.description}"),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
+        bars.TimeRemainingColumn(),
+    ]
     tasks: dict[str, bars.TaskID] = {}
-    with bars.Progress(*columns, *clocks, console=err, disable=not err.is_terminal, redirect_stdout=False) as display:
+    with bars.Progress(*columns, console=err, disable=not err.is_terminal, redirect_stdout=False) as display:
 
         def report(step: str, done: int, total: int | None) -> None:
             if step not in tasks:
@@ -38,6 +44,13 @@ def progress_bars() -> Iterator[Progress]:
             display.update(tasks[step], completed=done, total=total)
 
         yield report
+
+
+def counts_in_words(by_class: Counter[str]) -> str:
+    if not by_class:
+        return "nothing"
+    counts = ", ".join(f"{count} {name}" for name, count in by_class.most_common())
+    return f"{by_class.total()} object(s): {counts}"
 
 
 def print_json(value: object) -> None:

@@ -24,7 +24,7 @@ class Commands(TyperGroup):
             raise
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ctx.meta[__name__] = list(args)
+        ctx.meta[__name__] = list(args)  # for `invoke`
         return super().parse_args(ctx, args)
 
 
@@ -38,7 +38,9 @@ def without_typed_secrets(message: str, arguments: list[str]) -> str:
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Of two files or folders given to one option, Typer would drop the first and say nothing."""
-        words = [word for one in args for word in (one.split("=", 1) if one.startswith("--") else [one])]
+        words = []
+        for argument in args:  # --output=x is read as --output x
+            words += argument.split("=", 1) if argument.startswith("--") else [argument]
         assert self.callback
         annotations = get_type_hints(inspect.unwrap(self.callback))
         for option in self.params:

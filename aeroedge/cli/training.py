@@ -1,4 +1,4 @@
-"""The commands about the shipped models: models, train and demo."""
+"""The models and train commands."""
 
 from pathlib import Path
 from shlex import quote
@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import aeroedge
-from aeroedge.cli.options import BuildBackend, Data, Device, Replace, choice, size_hw_of
+from aeroedge.cli.options import Data, Device, choice, size_hw_of
 from aeroedge.cli.output import err, out, print_json, print_table, progress_bars
 from aeroedge.core.errors import InputError
 
 if TYPE_CHECKING:
     from aeroedge.training.run_folder import Point
+    from aeroedge.training.train import TrainingRun
 
 
 def models(as_json: Annotated[bool, typer.Option("--json", help="Print them as JSON.")] = False) -> None:
@@ -21,17 +22,12 @@ def models(as_json: Annotated[bool, typer.Option("--json", help="Print them as J
     if as_json:
         print_json(sizes)
         return
-    rows = [
-        [
-            one.name,
-            f"{one.parameters / 1e6:.2f} M ({one.published_parameters / 1e6:.2f})",
-            f"{one.gflops:.1f} ({one.published_gflops})",
-            "yes" if one.needs_nms else "no",
-            ", ".join(one.switches),
-        ]
-        for one in sizes
-    ]
-    print_table([["Model", "Parameters", "GFLOPs", "NMS", "Switches"], *rows], text_columns=5)
+    rows = [["Model", "Parameters", "GFLOPs", "NMS", "Switches"]]
+    for size in sizes:
+        parameters = f"{size.parameters / 1e6:.2f} M ({size.published_parameters / 1e6:.2f})"
+        gflops = f"{size.gflops:.1f} ({size.published_gflops})"
+        rows.append([size.name, parameters, gflops, "yes" if size.needs_nms else "no", ", ".join(size.switches)])
+    print_table(rows, text_columns=5)
     out.print("With ten classes at 640x640; the papers' figures are in brackets.")
     out.print("`starter` is a trained aerolight, and `starter-thermal` an aero-yolo26n for thermal cameras.")
 
@@ -62,12 +58,16 @@ def train(
     device: Device = "auto",
 ) -> None:
     """Train or fine-tune a model. Run the same command again to resume."""
-    named = {"epochs": epochs, "minutes": minutes, "size_hw": size_hw_of(size), "crop": crop, "batch": batch}
-    named |= {
+    with_own_flags = {
+        "epochs": epochs,
+        "minutes": minutes,
+        "size_hw": size_hw_of(size),
+        "crop": crop,
+        "batch": batch,
         "seed": seed,
-        "without": without and [name.strip().replace("-", "_") for name in without.lower().split(",")],
+        "without": _switches(without) if without else None,
     }
-    settings = named | dict(_setting(text, named) for text in changes or ())
+    settings = with_own_flags | dict(_setting(text, with_own_flags) for text in changes or ())
     with progress_bars() as progress:
         run = aeroedge.train(
             model,
@@ -80,22 +80,33 @@ def train(
             on_point=_print_point,
             settings=settings,
         )
-    if scored := [point for point in run.history if point.map50_95 is not None]:
-        best = max(reversed(scored), key=lambda point: point.map50_95 or 0)
-        if run.start_scores and run.start_scores[1] > (best.map50_95 or 0):
-            out.print(
-                f"Training did not help: mAP50-95 began at {run.start_scores[1]:.1%}, and was {best.map50_95:.1%} at "
-                f"best. So {run.best.name} holds the starting weights. Train for longer, or lower the learning_rate."
-            )
-        else:
-            out.print(f"Best: mAP50 {best.map50:.1%}, mAP50-95 {best.map50_95:.1%}, at epoch {best.epoch:g}.")
-        out.print(f"The curves are in {run.best.parent}. Next: aeroedge build-engine {quote(str(run.best))}")
+    _print_outcome(run)
 
 
-def _setting(text: str, named: dict[str, Any]) -> tuple[str, str]:
+def _print_outcome(run: "TrainingRun") -> None:
+    validations = [point for point in run.history if point.map50_95 is not None]
+    if not validations:  # of several processes, only the first has them
+        return
+    best = max(reversed(validations), key=lambda point: point.map50_95 or 0)  # the later of equals
+    _, start_map50_95 = run.start_scores or (0, 0)
+    if start_map50_95 > (best.map50_95 or 0):
+        out.print(
+            f"Training did not help: mAP50-95 began at {start_map50_95:.1%}, and was {best.map50_95:.1%} at best. "
+            f"So {run.best.name} holds the starting weights. Train for longer, or lower the learning_rate."
+        )
+    else:
+        out.print(f"Best: mAP50 {best.map50:.1%}, mAP50-95 {best.map50_95:.1%}, at epoch {best.epoch:g}.")
+    out.print(f"The curves are in {run.best.parent}. Next: aeroedge build-engine {quote(str(run.best))}")
+
+
+def _switches(text: str) -> list[str]:
+    return [name.strip().replace("-", "_") for name in text.lower().split(",")]
+
+
+def _setting(text: str, with_own_flags: dict[str, Any]) -> tuple[str, str]:
     name, equals, value = (part.strip() for part in text.lower().partition("="))
     name = name.replace("-", "_")
-    if not equals or name in named:
+    if not equals or name in with_own_flags:
         raise InputError(f"--set is {text!r}. It takes NAME=VALUE, such as mixup=0.2, for settings with no option.")
     return name, value
 
@@ -106,18 +117,3 @@ def _print_point(point: "Point") -> None:
     if scores or not err.is_terminal:
         losses = f"box {point.box_loss:.3f}, class {point.class_loss:.3f}, distance {point.distance_loss:.3f}"
         err.print(f"Epoch {point.epoch:g}, {point.elapsed_s / 60:.1f} min: {losses}{scores}")
-
-
-def demo(
-    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to fill.")] = Path("aeroedge-demo"),
-    backend: BuildBackend = "auto",
-    replace: Replace = False,
-) -> None:
-    """Build the starter in float and INT8, and try both on a generated flight. Needs no network or data."""
-    from aeroedge.workflows.demo import CAVEAT
-
-    with progress_bars() as progress:
-        result = aeroedge.demo(output, backend=choice(backend), replace=replace, progress=progress)
-    print_table(result.table, text_columns=2)
-    out.print(f"{CAVEAT}\nOpen {result.video} and {result.report}. The table is in {result.results}.")
-    out.print(f"On your own footage: aeroedge detect {quote(str(output / 'float'))} VIDEO --video out.mp4")

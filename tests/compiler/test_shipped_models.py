@@ -18,7 +18,7 @@ from aeroedge.models.catalog import CATALOG, STARTER_FILE
 from aeroedge.models.checkpoint import Checkpoint, read_tensors
 from aeroedge.models.detector import host_network
 from aeroedge.runtime.backends.onnxruntime import cpu_network
-from aeroedge.workflows.subject import open_subject
+from aeroedge.workflows.scored_model import open_for_scoring
 from tests.support.rewrites import assert_sparse_is_dense
 
 
@@ -63,7 +63,7 @@ def test_the_starter_is_small_and_saves_back_to_the_same_tensors():
 
 def test_the_thermal_starter_is_found_by_name_and_finds_people_and_cars_in_real_pictures(shared):
     dataset = read_dataset(shared / "hit-uav")
-    with open_subject("starter-thermal", None, "cpu", None, None) as subject:
+    with open_for_scoring("starter-thermal", None, "cpu", None, None) as subject:
         scores = score([match(one, subject.detect(one.read())) for one in dataset.samples[::30]], dataset.class_names)
     ap50 = {one.name: one.ap50 for one in scores.by_class}
     assert ap50["person"] > 0.7 and ap50["car"] > 0.7

@@ -12,7 +12,7 @@ from aeroedge.data.scenes import write_scenes
 from aeroedge.evaluation.matching import match
 from aeroedge.evaluation.overlays import class_activation
 from aeroedge.evaluation.scores import score
-from aeroedge.workflows.subject import open_subject
+from aeroedge.workflows.scored_model import open_for_scoring
 
 SIZE_HW = (160, 256)
 
@@ -41,8 +41,8 @@ def test_the_report_its_pictures_and_the_robustness_table(scenes):
 
 def test_the_heat_lies_on_the_objects_of_a_letterboxed_frame(scenes):
     sample = aeroedge.read_dataset(scenes).samples[0]
-    with open_subject("starter", (256, 256), "cpu", None, None) as subject:
-        heat = class_activation(subject.load_network(), subject.contract, sample.read())
+    with open_for_scoring("starter", (256, 256), "cpu", None, None) as opened:
+        heat = class_activation(opened.load_network(), opened.contract, sample.read())
     on_objects = np.zeros(SIZE_HW, bool)
     for x1, y1, x2, y2 in np.rint(sample.xyxy).astype(int):
         on_objects[y1:y2, x1:x2] = True

@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -19,28 +20,40 @@ from aeroedge.core.version import VERSION
 from aeroedge.runtime import machine
 from aeroedge.runtime.backends.select import open_device
 
+if TYPE_CHECKING:
+    from aeroedge.runtime.cuda.driver import Device
+
 Sensor = Callable[[], Reading]
 _LIBRARIES = ("tensorrt", "tensorrt-rtx-cu13", "onnxruntime", "onnxruntime-gpu", "openvino", "torch", "cuda-bindings")
 
 
 def open_host(owner: ExitStack, gpu_backend: Backend | None, log: Path | None) -> tuple[Machine, Sensor]:
     device = open_device(gpu_backend) if gpu_backend else None
-    sensor: Sensor = sysfs.SysfsSensor()
-    source = "the system's sensor files"
+    sensor, sensor_name = _open_sensor(owner, device, log)
+    name = identity.board_name()
+    if not name:
+        name = device.gpu.name if device else identity.cpu_name()
+    return Machine(name=name, details=_details(), power_mode=identity.power_mode(), sensors=sensor_name), sensor
+
+
+def _open_sensor(owner: ExitStack, device: "Device | None", log: Path | None) -> tuple[Sensor, str]:
+    """The best source of readings, and what a report calls it."""
     if log:
-        sensor, source = partial(tegrastats.newest_reading, log), "a tegrastats log"
-        if sensor() == Reading():
+        if tegrastats.newest_reading(log) == Reading():
             raise InputError(f"{log} has no line from the last few seconds. First start: tegrastats --logfile {log}")
-    elif machine.is_jetson():
-        if sensor().watts is None and (program := shutil.which("tegrastats")):
-            sensor, source = (
-                partial(tegrastats.newest_reading, owner.enter_context(tegrastats.live_log(program))),
-                "tegrastats",
-            )
-    elif device and (card := owner.enter_context(nvml_sensor(device.pci_bus_id()))):
-        sensor, source = card, "NVML, for the card alone"
-    name = identity.board_name() or (device.gpu.name if device else identity.cpu_name())
-    return Machine(name, _details(), identity.power_mode(), source), sensor
+        return partial(tegrastats.newest_reading, log), "a tegrastats log"
+
+    sensor_files = sysfs.SysfsSensor()
+    if machine.is_jetson():
+        program = shutil.which("tegrastats")
+        if program and sensor_files().watts is None:
+            own_log = owner.enter_context(tegrastats.live_log(program))
+            return partial(tegrastats.newest_reading, own_log), "tegrastats"
+    elif device:
+        card = owner.enter_context(nvml_sensor(device.pci_bus_id()))
+        if card:
+            return card, "NVML, for the card alone"
+    return sensor_files, "the system's sensor files"
 
 
 def _details() -> dict[str, str]:

@@ -17,7 +17,9 @@ def board_name() -> str | None:
 
 def cpu_name() -> str:
     named = re.search(r"model name\s*: (.+)", sysfs.text_of(sysfs.ROOT / "proc/cpuinfo") or "")
-    return named[1] if named else platform.processor() or platform.machine()
+    if named:
+        return named[1]
+    return platform.processor() or platform.machine()
 
 
 def l4t_version() -> tuple[int, ...]:
@@ -29,11 +31,15 @@ def l4t_version() -> tuple[int, ...]:
 
 def jetpack() -> str | None:
     l4t = l4t_version()
-    return f"{_JETPACK_OF_L4T.get(l4t[0], 'unknown')} (L4T {'.'.join(map(str, l4t))})" if l4t else None
+    if not l4t:
+        return None
+    major = _JETPACK_OF_L4T.get(l4t[0], "unknown")
+    return f"{major} (L4T {'.'.join(map(str, l4t))})"
 
 
 def power_mode() -> str | None:
     with suppress(OSError, subprocess.SubprocessError):
         answer = subprocess.run(["nvpmodel", "-q"], capture_output=True, text=True, timeout=5, check=False).stdout
-        return mode[1] if (mode := re.search(r"NV Power Mode: (\S+)", answer)) else None
+        if mode := re.search(r"NV Power Mode: (\S+)", answer):
+            return mode[1]
     return None

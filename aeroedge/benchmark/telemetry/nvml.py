@@ -7,7 +7,7 @@ from typing import Any
 from aeroedge.benchmark.report import Reading
 from aeroedge.core.errors import require
 
-_FOR_HEAT = 0x20 | 0x40  # the clock reasons SwThermalSlowdown and HwThermalSlowdown
+_THERMAL_REASONS = 0x20 | 0x40  # the clock reasons SwThermalSlowdown and HwThermalSlowdown
 
 
 @contextmanager
@@ -16,31 +16,27 @@ def nvml_sensor(pci_bus_id: str) -> Iterator[Callable[[], Reading] | None]:
     nvml = require("pynvml", "benchmark")
 
     def ask(function: Callable[..., Any], *arguments: Any) -> Any:
+        """None where this card has no such sensor."""
         try:
             return function(*arguments)
         except nvml.NVMLError:
             return None
 
     def read() -> Reading:
-        power_mw, energy_mj, memory, load, reasons = (
-            ask(function, card)
-            for function in (
-                nvml.nvmlDeviceGetPowerUsage,
-                nvml.nvmlDeviceGetTotalEnergyConsumption,
-                nvml.nvmlDeviceGetMemoryInfo,
-                nvml.nvmlDeviceGetUtilizationRates,
-                nvml.nvmlDeviceGetCurrentClocksThrottleReasons,
-            )
-        )
-        heat_c = ask(nvml.nvmlDeviceGetTemperature, card, nvml.NVML_TEMPERATURE_GPU)
+        power_mw = ask(nvml.nvmlDeviceGetPowerUsage, card)
+        energy_mj = ask(nvml.nvmlDeviceGetTotalEnergyConsumption, card)
+        memory = ask(nvml.nvmlDeviceGetMemoryInfo, card)
+        load = ask(nvml.nvmlDeviceGetUtilizationRates, card)
+        throttle_reasons = ask(nvml.nvmlDeviceGetCurrentClocksThrottleReasons, card)
+        temperature_c = ask(nvml.nvmlDeviceGetTemperature, card, nvml.NVML_TEMPERATURE_GPU)
         return Reading(
-            watts=power_mw and power_mw / 1000,
-            energy_j=energy_mj and energy_mj / 1000,
-            temperatures_c={} if heat_c is None else {"gpu": heat_c},
+            watts=None if power_mw is None else power_mw / 1000,
+            energy_j=None if energy_mj is None else energy_mj / 1000,
+            temperatures_c={} if temperature_c is None else {"gpu": temperature_c},
             gpu_mhz=ask(nvml.nvmlDeviceGetClockInfo, card, nvml.NVML_CLOCK_SM),
-            gpu_load=load and load.gpu / 100,
-            gpu_memory_mb=memory and memory.used / 1e6,
-            throttled=None if reasons is None else bool(reasons & _FOR_HEAT),
+            gpu_load=None if load is None else load.gpu / 100,
+            gpu_memory_mb=None if memory is None else memory.used / 1e6,
+            throttled=None if throttle_reasons is None else bool(throttle_reasons & _THERMAL_REASONS),
         )
 
     ask(nvml.nvmlInit)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -10,15 +11,19 @@ import psutil
 from aeroedge.benchmark.report import Load, Reading
 from aeroedge.benchmark.telemetry.host import Sensor
 
-_SHORTEST_INTERVAL_S, _MOST_READINGS = 0.2, 1000  # so that a long soak does not find the readings to be a leak
-_SETTLING = 0.2  # of a stretch: power sensors average over the last 0.1 to 1 s
+_SHORTEST_INTERVAL_S = 0.2
+_MAX_READINGS = 1000  # in a soak, where more would themselves look like a memory leak
+_SETTLING_SHARE = 0.2  # the start of each stretch is left out: power sensors average over the last 0.1 to 1 s
 
 
 class Sampler:
     def __init__(self, sensor: Sensor) -> None:
         self.readings: list[Reading] = []
-        self._sensor, self._started, self._busy_s = sensor, time.perf_counter(), 0.0
-        self._interval_s, self._stop = _SHORTEST_INTERVAL_S, threading.Event()
+        self._sensor = sensor
+        self._started_s = time.perf_counter()
+        self._busy_s = 0.0
+        self._interval_s = _SHORTEST_INTERVAL_S
+        self._stop = threading.Event()
         self._thread = threading.Thread(target=self._sample, daemon=True)
 
     def __enter__(self) -> "Sampler":
@@ -30,10 +35,10 @@ class Sampler:
         self._thread.join()
 
     def now_s(self) -> float:
-        return time.perf_counter() - self._started
+        return time.perf_counter() - self._started_s
 
     def slow_down_for(self, duration_s: float) -> None:
-        self._interval_s = max(duration_s / _MOST_READINGS, _SHORTEST_INTERVAL_S)
+        self._interval_s = max(duration_s / _MAX_READINGS, _SHORTEST_INTERVAL_S)
 
     @property
     def share_of_a_core(self) -> float:
@@ -46,30 +51,43 @@ class Sampler:
         process = psutil.Process()
         while not self._stop.wait(self._interval_s):
             reading = self._sensor()
-            reading.time_s, reading.process_mb = round(self.now_s(), 3), round(process.memory_info().rss / 1e6, 1)
+            reading.time_s = round(self.now_s(), 3)
+            reading.process_mb = round(process.memory_info().rss / 1e6, 1)
             self.readings.append(reading)
             self._busy_s = time.thread_time()
 
 
 def summarise(readings: list[Reading], start_s: float, end_s: float) -> Load:
-    """Watts come from the energy counter where there is one, since it misses nothing between readings."""
-    within = [one for one in readings if start_s + _SETTLING * (end_s - start_s) <= one.time_s <= end_s]
-    watts = mean(one.watts for one in within)
-    counted = [(one.time_s, one.energy_j) for one in within if one.energy_j is not None]
-    if counted and counted[-1][1] > counted[0][1]:
-        watts = round((counted[-1][1] - counted[0][1]) / (counted[-1][0] - counted[0][0]), 3)
-    rails = {name: mean(one.rails_w.get(name) for one in within) for name in {x: 0 for y in within for x in y.rails_w}}
+    settled_s = start_s + _SETTLING_SHARE * (end_s - start_s)
+    within = [reading for reading in readings if settled_s <= reading.time_s <= end_s]
+    rails_w: dict[str, list[float]] = defaultdict(list)
+    temperatures_c: list[float] = []
+    for reading in within:
+        temperatures_c += reading.temperatures_c.values()
+        for rail, watts in reading.rails_w.items():
+            rails_w[rail].append(watts)
     return Load(
-        round(start_s, 3),
-        round(end_s, 3),
-        watts,
-        {name: rail_w for name, rail_w in rails.items() if rail_w is not None},
-        max((heat for one in within for heat in one.temperatures_c.values()), default=None),
-        mean(one.cpu_mhz for one in within),
-        mean(one.gpu_mhz for one in within),
+        start_s=round(start_s, 3),
+        end_s=round(end_s, 3),
+        watts=_mean_watts(within),
+        rails_w={rail: round(float(np.mean(values)), 3) for rail, values in rails_w.items()},
+        hottest_c=max(temperatures_c, default=None),
+        cpu_mhz=_mean(reading.cpu_mhz for reading in within),
+        gpu_mhz=_mean(reading.gpu_mhz for reading in within),
     )
 
 
-def mean(values: Iterable[float | None]) -> float | None:
+def _mean_watts(readings: list[Reading]) -> float | None:
+    """From the energy counter where there is one, since it misses nothing between readings."""
+    counter = [(reading.time_s, reading.energy_j) for reading in readings if reading.energy_j is not None]
+    if counter:
+        first_s, first_j = counter[0]
+        last_s, last_j = counter[-1]
+        if last_j > first_j:
+            return round((last_j - first_j) / (last_s - first_s), 3)
+    return _mean(reading.watts for reading in readings)
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return round(float(np.mean(known)), 3) if known else None

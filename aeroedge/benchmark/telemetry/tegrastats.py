@@ -13,11 +13,15 @@ from aeroedge.benchmark.report import Reading
 from aeroedge.benchmark.telemetry.sysfs import OFFLINE_C, module_watts
 from aeroedge.core.errors import InputError
 
-_STALE_S, _TAIL_BYTES = 5, 4096
+_STALE_S = 5
+_TAIL_BYTES = 4096  # several lines
 
 
 def parse_line(line: str) -> Reading:
-    """Of the numbers after a name, the first is the present value."""
+    """Its parts look like `VDD_IN 4520mW/4610mW`, `gpu@47.5C`, `GR3D_FREQ 37%@[624]` and `CPU [3%@729,off]`.
+
+    Of the numbers after a name, the first is the present value.
+    """
     rails_w = {name: int(mw) / 1000 for name, mw in re.findall(r"(\w+) (\d+)mW", line) if name != "NC"}
     heats = {name.lower(): float(heat) for name, heat in re.findall(r"(\w+)@(-?\d+\.?\d*)C", line)}
     gpu = re.search(r"GR3D_FREQ (?:(\d+)%)?(?:@\[?(\d+))?", line)
@@ -46,10 +50,12 @@ def newest_reading(log: Path) -> Reading:
         with log.open("rb") as file:
             status = os.fstat(file.fileno())
             file.seek(max(status.st_size - _TAIL_BYTES, 0))
-            lines = [line for line in file.read().decode(errors="replace").split("\n")[:-1] if line.strip()]
+            tail = file.read().decode(errors="replace")
     except OSError:
         return Reading()
-    return parse_line(lines[-1]) if lines and time.time() - status.st_mtime < _STALE_S else Reading()
+    whole_lines = [line for line in tail.split("\n")[:-1] if line.strip()]
+    is_fresh = time.time() - status.st_mtime < _STALE_S
+    return parse_line(whole_lines[-1]) if whole_lines and is_fresh else Reading()
 
 
 @contextmanager
