@@ -54,11 +54,12 @@ compare: .venv/.installed .venv-peer/.installed
 # make compare-tiles MODEL=a.onnx DATA=folder CALIBRATION=folder
 compare-tiles: .venv/.installed .venv-peer/.installed
 	$(BIN)/python benchmarks/against_sahi.py --peer-python .venv-peer/bin/python --data $(DATA) \
-	    --calibration $(CALIBRATION) $(MODEL)
+	    --calibration $(CALIBRATION) $(if $(FLOAT_ONLY),--float-only) $(MODEL)
 
-# make compare-focus MODEL=a.onnx DATA=folder
+# make compare-focus MODEL=a.onnx DATA=folder [CLIPS=folder]
 compare-focus: .venv/.installed .venv-peer/.installed
-	$(BIN)/python benchmarks/focus_on_video.py --peer-python .venv-peer/bin/python --data $(DATA) $(MODEL)
+	$(BIN)/python benchmarks/focus_on_video.py --peer-python .venv-peer/bin/python --data $(DATA) \
+	    $(if $(CLIPS),--clips $(CLIPS)) $(MODEL)
 
 # make compare-tracks ENGINE=engines/starter DATA=folder
 compare-tracks: .venv/.installed .venv-peer/.installed

@@ -4,7 +4,7 @@ import argparse
 import itertools
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import cv2
@@ -17,8 +17,11 @@ from aeroedge.evaluation.classes import map_classes
 from aeroedge.evaluation.matching import match
 from aeroedge.evaluation.scores import score
 
-TILE_HW, LEAST_WIDTH, IMAGES_IN_A_MOSAIC = (640, 640), 1280, 9
-CALIBRATION_MOSAICS, CALIBRATION_FRAMES = 5, 16
+TILE_HW = (640, 640)
+LEAST_WIDTH = 1280  # of the images that are used, if the dataset has any so wide
+MAX_MOSAICS = 12
+CALIBRATION_MOSAICS = 5
+CALIBRATION_FRAMES = 16
 RUNS_ON = {
     "ONNX Runtime FP32": {"backend": "onnxruntime", "precision": "fp32"},
     "OpenVINO FP32": {"backend": "openvino", "precision": "fp32"},
@@ -31,8 +34,18 @@ def large_samples(dataset, class_names):
     """Shuffled, so that a mosaic is of several places; and with the classes that are scored."""
     classes = map_classes(class_names, dataset.class_names, None, needed=())
     scored = dataset.with_classes(classes.names, classes.from_data)
-    samples = [one for one in scored.samples if one.size_hw[1] >= LEAST_WIDTH]
+    samples = [sample for sample in scored.samples if sample.size_hw[1] >= LEAST_WIDTH] or scored.samples
     return [samples[position] for position in np.random.default_rng(0).permutation(len(samples))], classes
+
+
+def mosaics_of(samples):
+    """4K frames, in which no sample is shown twice."""
+    unused = iter(samples)
+    mosaics = []
+    with suppress(StopIteration):
+        while len(mosaics) < MAX_MOSAICS:
+            mosaics.append(mosaic(unused, UHD_HW))
+    return mosaics
 
 
 def written(scenes, folder):
@@ -51,9 +64,11 @@ def sahi_commands(arguments, calibration, scratch, precisions):
     return {runs_on: [peer_python, HERE / "contender.py", "sahi", path] for runs_on, path in exports.items()}
 
 
-def our_commands(model, frame_hw, calibration, folder):
-    commands, full = {}, aeroedge.ModelOptions(full_size=True, frame_hw=frame_hw)
-    for runs_on, choices in RUNS_ON.items():
+def our_commands(model, frame_hw, calibration, folder, all_runs_on):
+    commands = {}
+    full = aeroedge.ModelOptions(full_size=True, frame_hw=frame_hw)
+    for runs_on in all_runs_on:
+        choices = RUNS_ON[runs_on]
         frames = calibration if choices["precision"] == "int8" else None
         engine = aeroedge.build_engine(model, folder / runs_on, options=full, calibration=frames, **choices)
         print(f"{runs_on}: {engine.manifest.contract.input.size_hw}, built in {engine.manifest.build_s} s", flush=True)
@@ -83,28 +98,30 @@ def compare(title, commands, frames, classes):
 def run(arguments, scratch):
     usual = aeroedge.build_engine(arguments.model, scratch / "tiles", tile=True, **RUNS_ON["OpenVINO FP32"])
     samples, classes = large_samples(aeroedge.read_dataset(arguments.data), usual.manifest.contract.head.class_names)
-    unused = iter(samples)
-    mosaics = [mosaic(unused, UHD_HW) for _ in range(len(samples) // IMAGES_IN_A_MOSAIC)]
+    mosaics = mosaics_of(samples)
+    runs_on = ["OpenVINO FP32"] if arguments.float_only else list(RUNS_ON)
     others = aeroedge.read_dataset(arguments.calibration).samples
     for_calibration = [mosaic(itertools.cycle(others[first::37]), UHD_HW) for first in range(CALIBRATION_MOSAICS)]
 
-    peers = sahi_commands(arguments, others[0].path.parent, scratch, ("fp32", "int8"))
-    shared = {("SAHI", runs_on): command for runs_on, command in peers.items()}
+    precisions = ("fp32",) if arguments.float_only else ("fp32", "int8")
+    peers = sahi_commands(arguments, others[0].path.parent, scratch, precisions)
+    shared = {("SAHI", name): peers[name] for name in runs_on}
     shared["aeroedge --tile", "OpenVINO FP32"] = [*OURS, usual.path]
     for title, cut in {"1080p": quarters, "4K": lambda scene: [scene]}.items():
         (folder := scratch / title).mkdir()
         frames = list(written(itertools.chain(*map(cut, mosaics)), folder / "frames"))
         list(written(itertools.chain(*map(cut, for_calibration)), folder / "calibration"))
-        ours = our_commands(arguments.model, frames[0][1].size_hw, folder / "calibration", folder)
+        ours = our_commands(arguments.model, frames[0][1].size_hw, folder / "calibration", folder, runs_on)
         compare(f"{len(frames)} frames of {title}", shared | ours, frames, classes)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="an ONNX file exported by Ultralytics at 640x640")
-    parser.add_argument("--data", required=True, help="a labelled dataset of real images, 1280x720 or larger")
+    parser.add_argument("--data", required=True, help="a labelled dataset of real images")
     parser.add_argument("--calibration", required=True, help="another such dataset, of any size")
     parser.add_argument("--peer-python", required=True, help="a Python that has SAHI, Ultralytics, OpenVINO and NNCF")
+    parser.add_argument("--float-only", action="store_true", help="run OpenVINO FP32 alone")
     with tempfile.TemporaryDirectory() as scratch:
         run(parser.parse_args(), Path(scratch))
 

@@ -169,6 +169,9 @@ def compare(model, arguments, scratch):
         choices = {"backend": backend, "precision": "fp32", "options": aeroedge.ModelOptions(frame_hw=(1080, 1920))}
         engines[runs_on] = aeroedge.build_engine(model, scratch / backend, val=arguments.gate, **choices).path
     if not arguments.float_only:
+        choices = {"backend": "openvino", "precision": "int8", "options": aeroedge.ModelOptions(frame_hw=(1080, 1920))}
+        in_int8 = aeroedge.build_engine(model, scratch / "int8", calibration=arguments.calibration, **choices)
+        engines["OpenVINO INT8"] = in_int8.path
         manifest = build_by_default(model, engine, arguments)
         backend = "OpenVINO" if manifest.backend == "openvino" else "ONNX Runtime"
         engines[f"{DEFAULT_BUILD}: {backend} {manifest.precision.upper()}"] = engine

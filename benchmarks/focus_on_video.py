@@ -142,7 +142,7 @@ def print_table(title, records, focused, last_frame):
 
 def on_mosaics(arguments, scratch):
     engine = aeroedge.build_engine(arguments.model, scratch / "large", tile=True, **RUNS_ON["OpenVINO FP32"])
-    dataset = aeroedge.read_dataset(arguments.data / "visdrone", "val")
+    dataset = aeroedge.read_dataset(arguments.data, "val")
     samples, classes = large_samples(dataset, engine.manifest.contract.head.class_names)
     by_count = sorted(samples, key=lambda sample: len(sample.xyxy))
     third = len(by_count) // 3
@@ -158,7 +158,7 @@ def on_mosaics(arguments, scratch):
             cv2.imwrite(str(path := next(files)), image)
             return ask(path)
 
-        for seed, (density, course) in enumerate(itertools.product(pools, COURSES), 1):
+        for seed, (density, course) in enumerate(itertools.product(pools, COURSES), arguments.first_seed):
             pool = [pools[density][position] for position in np.random.default_rng(seed).permutation(third)]
             scenes = flight(itertools.cycle(pool), COURSES[course], FRAMES, seed)
             compare(f"{density}, {course}", detector, scenes, classes, [PASSES], ask_sahi)
@@ -168,7 +168,7 @@ def on_clips(arguments, scratch):
     small = aeroedge.ModelOptions(size_hw=(192, 320))
     engine = aeroedge.build_engine("starter", scratch / "small", tile=True, options=small, **RUNS_ON["OpenVINO FP32"])
     as_vehicle = np.where(np.isin(np.arange(len(engine.manifest.contract.head.class_names)), VEHICLES), 0, -1)
-    classes, video = ClassMap(("vehicle",), as_vehicle, as_vehicle), arguments.data / "video"
+    classes, video = ClassMap(("vehicle",), as_vehicle, as_vehicle), arguments.clips
 
     def scenes(clip, labels):
         labels_in = labels and clip_labels(labels)
@@ -187,11 +187,15 @@ def on_clips(arguments, scratch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="an ONNX file exported by Ultralytics at 640x640")
-    parser.add_argument("--data", type=Path, required=True, help="a folder with visdrone/ and video/")
+    parser.add_argument("--data", type=Path, required=True, help="a labelled dataset, whose images are flown over")
+    parser.add_argument("--clips", type=Path, help="a folder with VisDrone-MOT's clips 305 and 339")
+    parser.add_argument("--first-seed", type=int, default=5, help="seeds 1 to 4 had a part in the choice of tiles")
     parser.add_argument("--peer-python", required=True, help="a Python that has SAHI, Ultralytics and OpenVINO")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        on_mosaics(parser.parse_args(), Path(scratch))
-        on_clips(parser.parse_args(), Path(scratch))
+        on_mosaics(arguments, Path(scratch))
+        if arguments.clips:
+            on_clips(arguments, Path(scratch))
 
 
 if __name__ == "__main__":
