@@ -58,7 +58,8 @@ def written(scenes, folder):
 
 def sahi_commands(arguments, calibration, scratch, precisions):
     """By what it runs on. Each still lacks its first image."""
-    model, peer_python = arguments.model.resolve(), Path(arguments.peer_python).absolute()
+    model = arguments.model.resolve()
+    peer_python = Path(arguments.peer_python).absolute()
     exports = tuned_peers(peer_python, model, TILE_HW, calibration, scratch, precisions)
     exports["ONNX Runtime FP32"] = model
     return {runs_on: [peer_python, HERE / "contender.py", "sahi", path] for runs_on, path in exports.items()}
@@ -80,17 +81,17 @@ def compare(title, commands, frames, classes):
     """`commands` are by side and by what it runs on. The sides take turns, frame by frame."""
     with ExitStack() as stack:
         asks = {key: stack.enter_context(started([*command, frames[0][0]]))[0] for key, command in commands.items()}
-        sure = [{key: ask(path) for key, ask in asks.items()} for path, _ in frames]
-        latency_ms = {key: np.median([answers[key]["total_ms"] for answers in sure]) for key in asks}
+        at_default = [{key: ask(path) for key, ask in asks.items()} for path, _ in frames]
+        latency_ms = {key: np.median([answers[key]["total_ms"] for answers in at_default]) for key in asks}
         print(f"\n| {title} | Runs on | ms | Outside the network | SAHI's time over it | mAP50-95 | At 0.25 |")
         print("|---" * 7 + "|")
         for key in sorted(asks, key=lambda key: key[::-1]):
             aps = []
-            for answers in ([asks[key](f"?{path}") for path, _ in frames], [answers[key] for answers in sure]):
+            for answers in ([asks[key](f"?{path}") for path, _ in frames], [answers[key] for answers in at_default]):
                 found = [classes.apply(detections_of(answer)) for answer in answers]
                 matches = [match(labels, boxes) for (_, labels), boxes in zip(frames, found, strict=True)]
                 aps.append(f"{100 * score(matches, classes.names).map50_95:.2f}")
-            outside_ms = np.median([answers[key]["outside_ms"] for answers in sure])
+            outside_ms = np.median([answers[key]["outside_ms"] for answers in at_default])
             times = f"{latency_ms[key]:.0f} | {outside_ms:.0f} | {latency_ms['SAHI', key[1]] / latency_ms[key]:.2f}x"
             print(f"| {' | '.join(key)} | {times} | {' | '.join(aps)} |", flush=True)
 
@@ -108,7 +109,8 @@ def run(arguments, scratch):
     shared = {("SAHI", name): peers[name] for name in runs_on}
     shared["aeroedge --tile", "OpenVINO FP32"] = [*OURS, usual.path]
     for title, cut in {"1080p": quarters, "4K": lambda scene: [scene]}.items():
-        (folder := scratch / title).mkdir()
+        folder = scratch / title
+        folder.mkdir()
         frames = list(written(itertools.chain(*map(cut, mosaics)), folder / "frames"))
         list(written(itertools.chain(*map(cut, for_calibration)), folder / "calibration"))
         ours = our_commands(arguments.model, frames[0][1].size_hw, folder / "calibration", folder, runs_on)

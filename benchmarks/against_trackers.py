@@ -44,7 +44,8 @@ def clip_labels(labels):
 
 
 def real_clip(detector, video, labels=None):
-    labels_in, steps = clip_labels(labels), []
+    labels_in = clip_labels(labels)
+    steps = []
     for frame in aeroedge.open_source(video):
         found = detector(frame)
         steps.append(Step(frame.time_s, aeroedge.annotate(frame, found[:0], ()), found, *labels_in(frame)))
@@ -61,7 +62,8 @@ def filmed(flight, detect, are_all_vehicles=True):
 
 def sequences(detector, data, first_seed):
     """By title, lists of flights. The tracker's constants were chosen with a first seed of 0."""
-    rng, samples = np.random.default_rng(first_seed), aeroedge.read_dataset(data / "visdrone", "val").samples
+    rng = np.random.default_rng(first_seed)
+    samples = aeroedge.read_dataset(data / "visdrone", "val").samples
     with_traffic = [one for one in samples if np.isin(one.class_id, VEHICLES).sum() >= 15 and not len(one.ignored_xyxy)]
     photos = list(enumerate(with_traffic[first_seed::4][:5], first_seed))
 
@@ -69,7 +71,8 @@ def sequences(detector, data, first_seed):
         return detector(scene.image)
 
     def simulated(scene):
-        found = as_detected(scene, rng, false_boxes=3 * (len(scene.xyxy) > 2))
+        is_a_crowd = len(scene.xyxy) > 2
+        found = as_detected(scene, rng, false_boxes=3 if is_a_crowd else 0)
         return aeroedge.Detections(found.xyxy, found.confidence, np.full_like(found.class_id, VEHICLES[0]))
 
     video = data / "video"
@@ -119,13 +122,14 @@ def score(new_tracker, flights):
             started = time.perf_counter()
             xyxy, tracker_id = track(step)
             times_ms.append((time.perf_counter() - started) * 1e3)
-            true_ids.append(step.true_id + 100_000 * number), ids.append(tracker_id + 100_000 * number)
+            first_id = 100_000 * number  # so that the flights share no id
+            true_ids.append(first_id + step.true_id)
+            ids.append(first_id + tracker_id)
             overlaps.append(ious(step.true_xyxy, xyxy))
-    scores = (
-        hota.compute_hota_metrics(true_ids, ids, overlaps),
-        identity.compute_identity_metrics(true_ids, ids, overlaps),
-    )
-    return 100 * scores[0]["HOTA"], 100 * scores[1]["IDF1"], len(np.unique(np.concatenate(ids))), np.median(times_ms)
+    hota_score = hota.compute_hota_metrics(true_ids, ids, overlaps)["HOTA"]
+    idf1 = identity.compute_identity_metrics(true_ids, ids, overlaps)["IDF1"]
+    id_count = len(np.unique(np.concatenate(ids)))
+    return 100 * hota_score, 100 * idf1, id_count, np.median(times_ms)
 
 
 def compare(engine, data, first_seed):
@@ -147,7 +151,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", help="the starter's engine folder")
     parser.add_argument("--data", type=Path, required=True, help="a folder with video/ and visdrone/")
-    parser.add_argument("--first-seed", type=int, default=2)
+    parser.add_argument("--first-seed", type=int, default=3)
     parser.add_argument("--peer-python", help="a Python that has trackers (this one)")
     given = parser.parse_args()
     if given.peer_python:

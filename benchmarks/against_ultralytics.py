@@ -33,7 +33,9 @@ from aeroedge.runtime.backends.onnxruntime import cpu_network
 from aeroedge.runtime.preprocess import Preprocessor
 from aeroedge.video.sources.opening import Images
 
-FRAMES, CALLS, STARTS = 20, 100, 3
+FRAMES = 20
+CALLS = 100
+STARTS = 3
 PEER_CALIBRATION_FRAMES = 300
 OURS = "aeroedge"
 DEFAULT_BUILD = "Default build"
@@ -52,7 +54,8 @@ def started(command, **environment):
             print(path, file=process.stdin, flush=True)
             return json.loads(process.stdout.readline())
 
-        if not (line := process.stdout.readline()):
+        line = process.stdout.readline()
+        if not line:
             sys.exit(f"A contender failed. To see why, run: {' '.join(map(str, command))}")
         yield ask, json.loads(line) | {"start_s": time.perf_counter() - began}
 
@@ -73,14 +76,15 @@ def measure(commands, frames, dataset, class_names):
 
         time_interleaved({side: partial(call, side) for side in asks}, CALLS)
         classes = map_classes(class_names, dataset.class_names, None, needed=())
-        samples, figures = dataset.with_classes(classes.names, classes.from_data).samples, {}
+        samples = dataset.with_classes(classes.names, classes.from_data).samples
+        figures = {}
         for side, ask in asks.items():
-            matches = [match(one, classes.apply(detections_of(ask(f"?{one.path}")))) for one in samples]
-            figures[side] = {
-                **{key: np.median([one[key] for one in starts[side][1:]]) for key in ("start_s", "peak_mb")},
-                **{key: np.median([one[key] for one in calls[side].values()]) for key in ("total_ms", "outside_ms")},
-                "ap": 100 * score(matches, classes.names).map50_95,
-            }
+            matches = [match(sample, classes.apply(detections_of(ask(f"?{sample.path}")))) for sample in samples]
+            figures[side] = {"ap": 100 * score(matches, classes.names).map50_95}
+            for key in ("start_s", "peak_mb"):
+                figures[side][key] = np.median([answer[key] for answer in starts[side][1:]])
+            for key in ("total_ms", "outside_ms"):
+                figures[side][key] = np.median([answer[key] for answer in calls[side].values()])
     return figures
 
 
@@ -114,7 +118,8 @@ def print_best_against_best(figures):
 
 def print_rewrites(model, engine, image):
     """Each rewrite's own gain: the network alone, on ONNX Runtime in FP32."""
-    manifest, exported = aeroedge.inspect_engine(engine), load_source(model, None, None, silent)
+    manifest = aeroedge.inspect_engine(engine)
+    exported = load_source(model, None, None, silent)
     shaped = exported.at_size(manifest.contract.input.size_hw)
     unsplit = without_splits(shaped.model)
     raw = with_raw_head(unsplit, shaped.contract)
@@ -126,7 +131,8 @@ def print_rewrites(model, engine, image):
     }
     contenders = {}
     for name, (graph, contract) in steps.items():
-        (preprocess := Preprocessor(contract.input))(as_frame(image))
+        preprocess = Preprocessor(contract.input)
+        preprocess(as_frame(image))
         network = cpu_network(graph.SerializeToString())
         contenders[name] = lambda _, network=network, images=preprocess.images: network(images)
     print("; ".join(f"{name}: {np.median(ms):.1f} ms" for name, ms in time_interleaved(contenders, 40).items()))
@@ -134,7 +140,8 @@ def print_rewrites(model, engine, image):
 
 def tuned_peers(peer_python, model, size_hw, calibration, scratch, precisions):
     """Its exports for OpenVINO, by what they run on."""
-    (images := scratch / "images").mkdir()
+    images = scratch / "images"
+    images.mkdir()
     for position, file in enumerate(aeroedge.open_source(calibration).sample(PEER_CALIBRATION_FRAMES).files):
         shutil.copy(file, images / f"{position}{file.suffix}")
     graph = graphs.to_graph(onnx.load(model))
@@ -156,13 +163,15 @@ def tuned_peers(peer_python, model, size_hw, calibration, scratch, precisions):
 
 
 def compare(model, arguments, scratch):
-    dataset, engine = aeroedge.read_dataset(arguments.data), scratch / "engine"
+    dataset = aeroedge.read_dataset(arguments.data)
+    engine = scratch / "engine"
     frames = []
     for frame in Images(tuple(sample.path for sample in dataset.samples)).sample(FRAMES):
         frames.append(scratch / f"{frame.index}.bmp")
         cv2.imwrite(str(frames[-1]), cv2.resize(frame.planes[0], (1920, 1080)))
     if str(model) == "starter":
-        aeroedge.export("starter", model := scratch / "starter.onnx")
+        model = scratch / "starter.onnx"
+        aeroedge.export("starter", model)
     model = model.resolve()
     engines = {}
     for runs_on, backend in {"ONNX Runtime FP32": "onnxruntime", "OpenVINO FP32": "openvino"}.items():
@@ -175,16 +184,17 @@ def compare(model, arguments, scratch):
         manifest = build_by_default(model, engine, arguments)
         backend = "OpenVINO" if manifest.backend == "openvino" else "ONNX Runtime"
         engines[f"{DEFAULT_BUILD}: {backend} {manifest.precision.upper()}"] = engine
-    contract, peer_python = (
-        aeroedge.inspect_engine(scratch / "openvino").contract,
-        Path(arguments.peer_python).absolute(),
-    )
+    contract = aeroedge.inspect_engine(scratch / "openvino").contract
+    peer_python = Path(arguments.peer_python).absolute()
     precisions = ("fp32",) if arguments.float_only else ("fp32", "int8")
     peers = tuned_peers(peer_python, model, contract.input.size_hw, arguments.calibration, scratch, precisions)
     peers["ONNX Runtime FP32"] = model
     contender = HERE / "contender.py"
-    commands = {(OURS, on): [sys.executable, contender, OURS, path, frames[0]] for on, path in engines.items()}
-    commands |= {("Ultralytics", on): [peer_python, contender, "ultralytics", x, frames[0]] for on, x in peers.items()}
+    commands = {}
+    for runs_on, path in engines.items():
+        commands[OURS, runs_on] = [sys.executable, contender, OURS, path, frames[0]]
+    for runs_on, path in peers.items():
+        commands["Ultralytics", runs_on] = [peer_python, contender, "ultralytics", path, frames[0]]
     print_table(model.name, measure(commands, frames, dataset, contract.head.class_names))
     if not arguments.float_only:
         print_rewrites(model, engine, cv2.imread(str(frames[0])))

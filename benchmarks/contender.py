@@ -1,7 +1,7 @@
 """One side of a comparison, in its own process and environment: contender.py SIDE MODEL FIRST_IMAGE.
 
 It detects in the first image, then in each image whose path arrives on standard input, and answers with a JSON line.
-A path that starts with "?" asks for the unsure detections too, for scoring.
+A path that starts with "?" asks for the low-confidence detections too, for scoring.
 """
 
 import json
@@ -13,7 +13,8 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 side, model_path, first_image = sys.argv[1:]
-answers, sys.stdout = sys.stdout, sys.stderr  # Ultralytics logs to standard output
+answers = sys.stdout
+sys.stdout = sys.stderr  # Ultralytics logs to standard output
 sys.modules["openvino_telemetry"] = None  # or OpenVINO reports to Intel
 
 if side.startswith("aeroedge"):
@@ -22,8 +23,8 @@ if side.startswith("aeroedge"):
     opened = lru_cache(partial(library.Detector, model_path))
     most = 4096 if side.endswith("large") else 1000  # boxes to score
 
-    def detect(image, unsure):
-        return (opened(confidence=0.001, max_detections=most) if unsure else opened())(image)
+    def detect(image, for_scoring):
+        return (opened(confidence=0.001, max_detections=most) if for_scoring else opened())(image)
 
     def columns(found):
         return found.xyxy, found.confidence, found.class_id
@@ -35,8 +36,8 @@ elif side == "sahi":
 
     model = AutoDetectionModel.from_pretrained("ultralytics", model_path=model_path, device="cpu")
 
-    def detect(image, unsure):
-        confidence = 0.001 if unsure else 0.25
+    def detect(image, for_scoring):
+        confidence = 0.001 if for_scoring else 0.25
         return get_sliced_prediction(image[..., ::-1], model, 640, 640, verbose=0, confidence_threshold=confidence)
 
     def columns(found):
@@ -49,8 +50,8 @@ elif side == "trtutils":
 
     model = YOLO(model_path)
 
-    def detect(image, unsure):
-        return model.end2end(image, conf_thres=0.001 if unsure else 0.25)
+    def detect(image, for_scoring):
+        return model.end2end(image, conf_thres=0.001 if for_scoring else 0.25)
 
     def columns(found):
         return [np.array([one[at] for one in found]) for at in range(3)]
@@ -60,11 +61,11 @@ else:
 
     model = library.YOLO(model_path, task="detect")
 
-    def detect(image, unsure):
-        limits = {"conf": 0.001, "max_det": 1000} if unsure else {}
-        return model.predict(image, verbose=False, device=0 if model_path.endswith(".engine") else "cpu", **limits)[
-            0
-        ].boxes.cpu()
+    def detect(image, for_scoring):
+        limits = {"conf": 0.001, "max_det": 1000} if for_scoring else {}
+        device = 0 if model_path.endswith(".engine") else "cpu"
+        (result,) = model.predict(image, verbose=False, device=device, **limits)
+        return result.boxes.cpu()
 
     def columns(found):
         return found.xyxy, found.conf, found.cls

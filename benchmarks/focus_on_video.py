@@ -26,9 +26,18 @@ from aeroedge.tracking.doubles import people_among
 from aeroedge.tracking.focus.carrying import Carrier
 from aeroedge.tracking.picture_motion import NO_MOTION, motion_between, thumbnail_of
 
-CONFIDENCE, WEAKEST, PASSES = 0.25, 0.1, 4
-FRAMES, FIRST_SCORED, HALF_A_SECOND, SAHI_EVERY = 72, 16, FPS // 2, 14
-ALL_TILES, TRACKED, LATE, SAHI = "All tiles", "All tiles, tracked", "All tiles now and then, late", "SAHI"
+CONFIDENCE = 0.25
+WEAKEST = 0.1  # the lowest confidence that can keep a track going
+PASSES = 4
+FRAMES = 72
+FIRST_SCORED = 16  # by then, focus has searched every tile
+HALF_A_SECOND = FPS // 2
+SAHI_EVERY = 14  # frames
+
+ALL_TILES = "All tiles"
+TRACKED = "All tiles, tracked"
+LATE = "All tiles now and then, late"
+SAHI = "SAHI"
 
 
 class LateTiles:
@@ -39,12 +48,18 @@ class LateTiles:
 
     def __init__(self, class_names, frame_hw, tiles, every):
         self._known = Carrier(np.array([CONFIDENCE]), people_among(class_names), frame_hw, itertools.count(1))
-        self._present, self._tiles, self._every = copy.copy(self._known), tiles, every
-        self._thumbnail, self._on_its_way, self._steps = None, None, []
+        self._present = copy.copy(self._known)
+        self._tiles = tiles
+        self._every = every
+        self._thumbnail = None
+        self._on_its_way = None
+        self._steps = []
 
     def __call__(self, number, frame, merged):
-        before, self._thumbnail = self._thumbnail, thumbnail_of(frame)
-        step = (before and motion_between(before, self._thumbnail)) or NO_MOTION, number / FPS
+        before = self._thumbnail
+        self._thumbnail = thumbnail_of(frame)
+        motion = motion_between(before, self._thumbnail) if before else None
+        step = (motion or NO_MOTION, number / FPS)
         self._steps.append(step)
         if number % self._every:
             self._present.advance(*step)
@@ -53,8 +68,10 @@ class LateTiles:
             self._known.observe(self._on_its_way, self._tiles, True, forget_after_s=2)
         for earlier in self._steps:
             self._known.advance(*earlier)
-        self._present.tracks, self._present.time_s = copy.deepcopy(self._known.tracks), self._known.time_s
-        self._on_its_way, self._steps = merged, []
+        self._present.tracks = copy.deepcopy(self._known.tracks)
+        self._present.time_s = self._known.time_s
+        self._on_its_way = merged
+        self._steps = []
         return self._present.shown(False, True)
 
 
@@ -62,7 +79,8 @@ class Record:
     """One side's results on one flight."""
 
     def __init__(self):
-        self.times_ms, self.tally = [], np.zeros(3)  # right boxes, all boxes, objects
+        self.times_ms = []
+        self.tally = np.zeros(3)  # right boxes, all boxes, objects
         self.frames_by_object = defaultdict(list)  # in which it had a box, of any class
 
     def note(self, number, scene, found):
@@ -96,7 +114,8 @@ def timed(record, work, *arguments):
 
 def compare(title, detector, scenes, classes, budgets, ask_sahi=None):
     """A scene with no labels is scored against what all tiles show when they are tracked."""
-    records, tracker = defaultdict(Record), aeroedge.Tracker(CONFIDENCE, detector.class_names)
+    records = defaultdict(Record)
+    tracker = aeroedge.Tracker(CONFIDENCE, detector.class_names)
     focused = {f"--focus {passes}": aeroedge.Focus(detector, passes) for passes in budgets}
 
     def in_all_tiles(frame, regions):
@@ -155,7 +174,8 @@ def on_mosaics(arguments, scratch):
     ):
 
         def ask_sahi(image):
-            cv2.imwrite(str(path := next(files)), image)
+            path = next(files)
+            cv2.imwrite(str(path), image)
             return ask(path)
 
         for seed, (density, course) in enumerate(itertools.product(pools, COURSES), arguments.first_seed):
@@ -168,7 +188,8 @@ def on_clips(arguments, scratch):
     small = aeroedge.ModelOptions(size_hw=(192, 320))
     engine = aeroedge.build_engine("starter", scratch / "small", tile=True, options=small, **RUNS_ON["OpenVINO FP32"])
     as_vehicle = np.where(np.isin(np.arange(len(engine.manifest.contract.head.class_names)), VEHICLES), 0, -1)
-    classes, video = ClassMap(("vehicle",), as_vehicle, as_vehicle), arguments.clips
+    classes = ClassMap(("vehicle",), as_vehicle, as_vehicle)
+    video = arguments.clips
 
     def scenes(clip, labels):
         labels_in = labels and clip_labels(labels)

@@ -23,12 +23,15 @@ def unpack_missing_wheels(target):
 
 def run_step(title, arguments, limit_s, environment, report):
     print(f"{title}...", flush=True)
-    started, options = time.monotonic(), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "timeout": limit_s}
+    started = time.monotonic()
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "timeout": limit_s}
     try:
         run = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, check=False, **options)
-        output, verdict = run.stdout, "FAILED" if run.returncode else "passed"
+        output = run.stdout
+        verdict = "FAILED" if run.returncode else "passed"
     except subprocess.TimeoutExpired as stopped:
-        output, verdict = stopped.stdout or b"", "FAILED: out of time"
+        output = stopped.stdout or b""
+        verdict = "FAILED: out of time"
     text = output.decode(errors="replace").strip()
     section = f"## {title}: {verdict} in {time.monotonic() - started:.0f} s\n\n```\n{text}\n```\n\n"
     print(section, flush=True)

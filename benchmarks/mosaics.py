@@ -10,7 +10,8 @@ from flights import seen_through
 from aeroedge.data.dataset import Sample
 from aeroedge.data.scenes import Scene
 
-UHD_HW, FPS = (2160, 3840), 30
+UHD_HW = (2160, 3840)
+FPS = 30
 IGNORED = -1  # the class id of a region in which nothing counts
 MOVING_SHARE = 0.2  # of a flight's objects
 SPEEDS = (0.03, 0.12)  # in an object's lengths a frame: for a car, 15 to 60 km/h
@@ -27,13 +28,17 @@ COURSES = {"hovering": Course(0, 2, 0.03), "fast": Course(24, 4, 0.1)}  # the se
 
 def mosaic(samples, size_hw, scale=1.0):
     """As many of the samples as it takes, side by side, from an iterator. Each row is as tall as its lowest image."""
-    image, boxes, class_ids, top = np.zeros((*size_hw, 3), np.uint8), [], [], 0
+    image = np.zeros((*size_hw, 3), np.uint8)
+    boxes = []
+    class_ids = []
+    top = 0
     while top < size_hw[0]:
         row = []
         while sum(picture.shape[1] for picture, _ in row) < size_hw[1]:
             sample = next(samples)
             row.append((cv2.resize(sample.read(), None, fx=scale, fy=scale), sample))
-        left, height = 0, min(size_hw[0] - top, *(len(picture) for picture, _ in row))
+        left = 0
+        height = min(size_hw[0] - top, *(len(picture) for picture, _ in row))
         for picture, sample in row:
             width = min(picture.shape[1], size_hw[1] - left)
             image[top : top + height, left : left + width] = picture[:height, :width]
@@ -79,19 +84,23 @@ class Mover(NamedTuple):
 
 def _movers(ground, rng):
     """Copies of the ground's own objects, which cross it in straight lines."""
-    size_xy, movers = np.array(ground.image.shape[1::-1]), []
+    size_xy = np.array(ground.image.shape[1::-1])
+    movers = []
     sides = ground.xyxy[:, 2:] - ground.xyxy[:, :2]
     rows = np.flatnonzero((ground.class_id != IGNORED) & (sides.min(axis=1) > 4))
     for row in rng.choice(rows, round(len(rows) * MOVING_SHARE / (1 - MOVING_SHARE)), replace=False):
         x1, y1, x2, y2 = ground.xyxy[row].round().astype(int)
-        patch, heading = ground.image[y1:y2, x1:x2].copy(), rng.uniform(0, 2 * np.pi)
+        patch = ground.image[y1:y2, x1:x2].copy()
+        heading = rng.uniform(0, 2 * np.pi)
         step_xy = rng.uniform(*SPEEDS) * min(max(patch.shape), 80) * np.array([np.cos(heading), np.sin(heading)])
         movers.append(Mover(patch, ground.class_id[row], rng.uniform(0, size_xy), step_xy))
     return movers
 
 
 def _with_movers(ground, movers, index):
-    image, boxes, rows = ground.image.copy(), [ground.xyxy], []
+    image = ground.image.copy()
+    boxes = [ground.xyxy]
+    rows = []
     for row, mover in enumerate(movers):
         x, y = (mover.start_xy + index * mover.step_xy).round().astype(int)
         height, width = mover.patch.shape[:2]
@@ -106,7 +115,8 @@ def _with_movers(ground, movers, index):
 
 def flight(samples, course, frame_count, seed, scale=1.0):
     """Yield a Scene for each 4K frame."""
-    rng, size_wh = np.random.default_rng(seed), np.array(UHD_HW[::-1])
+    rng = np.random.default_rng(seed)
+    size_wh = np.array(UHD_HW[::-1])
     travel_px = course.forward_px * frame_count
     ground = mosaic(samples, (UHD_HW[0] + round(travel_px) + 400, UHD_HW[1] + 400), scale)
     movers = _movers(ground, rng)

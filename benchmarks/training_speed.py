@@ -15,7 +15,10 @@ from aeroedge.data.formats.yolo import write_labels
 from aeroedge.models.catalog import Architecture
 from aeroedge.models.size import count_gflops
 
-BATCH, WARM_UP, STEPS, ROUNDS = 8, 2, 5, 2
+BATCH = 8
+WARM_UP = 2
+STEPS = 5
+ROUNDS = 2
 
 # Each trainer runs whole, with its own loading, augmentation, loss, optimiser and EMA, and is stopped from a callback.
 CLOCK = f"""
@@ -74,7 +77,8 @@ def size_for(name, class_count, gflops):
     """The smallest nearly square size that costs at least `gflops`, and what it costs."""
     network = Architecture(name).network(class_count)
     sizes = ((side, side + extra) for side in range(64, 1024, 32) for extra in (0, 32))
-    return next((size_hw, cost) for size_hw in sizes if (cost := count_gflops(network, size_hw)) >= gflops)
+    size_hw = next(size_hw for size_hw in sizes if count_gflops(network, size_hw) >= gflops)
+    return size_hw, count_gflops(network, size_hw)
 
 
 def main():
@@ -82,7 +86,8 @@ def main():
     parser.add_argument("--data", required=True, help="a dataset with a train split")
     parser.add_argument("--peer-python", required=True, help="a Python that has Ultralytics")
     arguments = parser.parse_args()
-    dataset, rates = aeroedge.read_dataset(arguments.data, "train"), {}
+    dataset = aeroedge.read_dataset(arguments.data, "train")
+    rates = {}
     with tempfile.TemporaryDirectory() as scratch:
         data = as_yolo(dataset, Path(scratch))
         for _ in range(ROUNDS):
@@ -94,7 +99,8 @@ def main():
                 (height, width), gflops = size_for(name, len(dataset.class_names), peer["gflops"])
                 ours = run(sys.executable, OURS, data, name, height, width)
                 rates.setdefault(f"{name} | {width}x{height} | {gflops:.1f}", []).append(ours["images_per_s"])
-    default, tuned, *_ = means = [np.mean(values) for values in rates.values()]
+    means = [np.mean(values) for values in rates.values()]
+    default, tuned = means[:2]
     print("| Trainer | Input | GFLOPs | Images a second | Over its defaults | Over it tuned |\n" + "|---" * 6 + "|")
     for row, rate in zip(rates, means, strict=True):
         print(f"| {row} | {rate:.2f} | {rate / default:.1f}x | {rate / tuned:.1f}x |")

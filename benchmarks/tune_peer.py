@@ -24,7 +24,9 @@ from ultralytics import YOLO  # noqa: E402
 from ultralytics.data.augment import LetterBox  # noqa: E402
 
 model_path, height, width, images, folder, precisions, *head_nodes = sys.argv[1:]
-size_hw, folder, graph = (int(height), int(width)), Path(folder), onnx.load(model_path)
+size_hw = (int(height), int(width))
+folder = Path(folder)
+graph = onnx.load(model_path)
 metadata = {entry.key: entry.value for entry in graph.metadata_props}
 names = ast.literal_eval(metadata["names"])
 
@@ -39,7 +41,8 @@ def through_its_exporter(int8):
             layer.bn.running_var -= layer.bn.eps
             weights[f"{name}.bn.bias"] = weights.pop(f"{name}.conv.bias")
     model.model.load_state_dict(weights, strict=False)  # the AP beside its time shows whether all were found
-    (data := folder / "data.yaml").write_text(json.dumps({"train": images, "val": images, "names": [*names.values()]}))
+    data = folder / "data.yaml"
+    data.write_text(json.dumps({"train": images, "val": images, "names": [*names.values()]}))
     nms = ast.literal_eval(metadata["args"])["nms"]
     return model.export(format="openvino", imgsz=size_hw, nms=nms, **({"quantize": 8, "data": data} if int8 else {}))
 
@@ -53,7 +56,8 @@ def through_the_same_tools(int8):
         frames = nncf.Dataset(sorted(Path(images).iterdir()), as_input)
         head = nncf.IgnoredScope(names=head_nodes, validate=False)
         model = nncf.quantize(model, frames, preset=nncf.QuantizationPreset.MIXED, ignored_scope=head)
-    openvino.save_model(model, (written := folder / "written") / "model.xml", compress_to_fp16=False)
+    written = folder / "written"
+    openvino.save_model(model, written / "model.xml", compress_to_fp16=False)
     described = {"task": "detect", "stride": 32, "batch": 1, "imgsz": size_hw, "names": names}
     (written / "metadata.yaml").write_text(json.dumps(described))
     return written

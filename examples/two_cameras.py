@@ -12,8 +12,8 @@ pipeline.add(thermal_engine, thermal, name="thermal", camera=camera, video="ther
 
 
 @pipeline.on_object
-def announce(one):
-    print(f"{one.source_name} sees {one.class_name} #{one.id} at {one.latitude}, {one.longitude}", flush=True)
+def announce(found):
+    print(f"{found.source_name} sees {found.class_name} #{found.id} at {found.latitude}, {found.longitude}", flush=True)
 
 
 signal.signal(signal.SIGTERM, lambda *_: pipeline.stop.set())
