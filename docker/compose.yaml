@@ -1,4 +1,4 @@
-# The onboard service. docs/jetson.md has the steps. Remove the devices and the socket that your aircraft lacks.
+# The onboard service. docs/install.md has the steps. Remove the devices and the socket that your aircraft lacks.
 services:
   aeroedge:
     build:

@@ -1,6 +1,7 @@
 """End to end, against what is really in the pictures."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -27,8 +28,9 @@ def read_jsonl(path):
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
-    command = [sys.executable, "-m", "aeroedge", "demo", "-o", folder, "--backend", "onnxruntime"]
-    return folder, subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    command = [sys.executable, "-m", "aeroedge", "demo", "-o", folder]
+    without_a_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    return folder, subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=without_a_gpu).stdout
 
 
 @pytest.mark.slow
@@ -40,7 +42,13 @@ def test_the_demo_finds_the_generated_vehicles_and_says_that_they_are_generated(
     matched = sum(count_matched(replace(truth, class_id=ids[truth.class_id]), found, 0.5) for truth, found in pairs)
     assert matched > 0.9 * max(sum(len(one.xyxy) for one in side) for side in zip(*pairs, strict=True))
     assert len(open_source(folder / "detected.mp4")) == FLIGHT_FRAMES
-    assert "Accuracy against latency" in (folder / "report.html").read_text()
+    page = (folder / "report.html").read_text()
+    assert "Accuracy against latency" in page and "on generated scenes" in page
+    assert 'class="card False"' not in page and 'class="card None"' in page
+    vehicles = np.unique(np.concatenate([truth.vehicle_id for truth, _ in pairs]))
+    counted = int(re.search(r"Tracked and counted (\d+)", printed)[1])
+    assert counted == pytest.approx(len(vehicles), rel=0.1)
+    assert counted == len(list((folder / "review" / "crops").iterdir()))
     for table in (printed, (folder / "results.md").read_text()):
         assert "on generated scenes" in table
         assert [float(map50) > 90 for map50 in re.findall(r"(?:FP32|INT8)\D+([\d.]+)%", table)] == [True, True]

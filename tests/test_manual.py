@@ -1,5 +1,7 @@
 """The manual's own commands and Python, run as they are written, on tiny stand-ins for the files that they name."""
 
+import csv
+import json
 import re
 import runpy
 import shlex
@@ -12,11 +14,13 @@ import cv2
 import numpy as np
 import pytest
 import safetensors.torch
+from PIL import Image
 
 import aeroedge
 from aeroedge.cli.main import main
 from aeroedge.compiler.importing import source
 from aeroedge.data.formats.visdrone import CLASS_NAMES
+from aeroedge.data.scenes import generate_flight
 from aeroedge.models.catalog import STARTER_FILE
 from aeroedge.video.outputs.ffmpeg_encoder import write_video
 from tests.support import aircraft, models
@@ -25,6 +29,7 @@ from tests.support.pictures import scene
 from tests.support.recordings import write_log, write_photo, write_subtitles
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WALKTHROUGHS = ("jetson", "count-vehicles", "find-people")
 # Later options win, so these shorten a command and leave the rest of it as it is.
 SHORTER = {
     "benchmark": "--calls 5 --seconds 0.1 --source flight.mp4",
@@ -32,11 +37,13 @@ SHORTER = {
     "evaluate runs": "--size 64",
     "build-engine engines": "--backend onnxruntime",
     "detect engines/starter csi": "--duration 1",
+    "detect engines/mine csi": "--duration 1",
     "detect engines/starter rtsp": "--duration 0.1",
 }
 BLOCKS = {
     f"{page.stem}-{number}": (language, text)
     for page in PAGES
+    if page.stem not in WALKTHROUGHS
     for number, (language, text) in enumerate(re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", page.read_text()), 1)
     if language == "python" or re.search(r"(?m)^aeroedge ", text)
 }
@@ -116,6 +123,55 @@ def test_it_runs(block, stand_ins, monkeypatch, request):
     # Tracing a real checkpoint takes ten seconds, and the demo's test does it.
     monkeypatch.setattr(source, "_from_checkpoint", lambda _, options: source._load("yolo26n.onnx", None, options))
     run_python(text) if language == "python" else run_commands(text, monkeypatch)
+
+
+def walk_through(page, monkeypatch):
+    run_commands((ROOT / f"docs/{page}.md").read_text(), monkeypatch)
+
+
+def read_table(path):
+    with Path(path).open(encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_jetson_walkthrough_ends_in_a_flight_with_positions(stand_ins, monkeypatch, with_gstreamer):
+    shutil.copytree(stand_ins, ".", dirs_exist_ok=True)
+    write_log()  # and the camera file
+    walk_through("jetson", monkeypatch)
+    manifest = aeroedge.inspect_engine("engines/mine")
+    assert {graph.precision for one in manifest.preparations for graph in one.graphs} >= {"fp16", "int8"}
+    assert len(aeroedge.open_source("live.mp4")) > 0
+    assert json.loads(Path("live.geojson").read_text())["features"]
+
+
+@pytest.mark.slow
+def test_the_counting_walkthrough_counts_the_vehicles(monkeypatch):
+    flight = list(generate_flight(20, (576, 1024), seed=3))
+    write_video(Path("flight.mp4"), (one.image for one in flight))
+    walk_through("count-vehicles", monkeypatch)
+    vehicles = np.unique(np.concatenate([one.vehicle_id for one in flight]))
+    rows = read_table("vehicles.csv")
+    assert len(rows) == pytest.approx(len(vehicles), rel=0.1)
+    assert len(list(Path("review/crops").iterdir())) == len(rows)
+    assert len(aeroedge.open_source("counted.mp4")) == len(flight)
+
+
+@pytest.mark.slow
+def test_the_search_walkthrough_puts_real_people_on_the_map(monkeypatch, shared):
+    """The photo is one of VisDrone's, with a DJI photo's tags."""
+    dataset = aeroedge.read_dataset(shared / "visdrone", "val")
+    pedestrian = dataset.class_names.index("pedestrian")
+    sample = max(dataset.samples, key=lambda one: (one.class_id == pedestrian).sum())
+    Path("photos").mkdir()
+    write_photo("photos/a.jpg", size_wh=sample.size_hw[::-1])
+    with Image.open("photos/a.jpg") as tagged, Image.open(sample.path) as real:
+        real.save("photos/a.jpg", exif=tagged.getexif(), xmp=tagged.info["xmp"], quality=95)
+    walk_through("find-people", monkeypatch)
+    rows = read_table("people.csv")
+    assert len(rows) > (sample.class_id == pedestrian).sum() / 2
+    assert {row["class_name"] for row in rows} <= {"pedestrian", "people"}
+    assert len(json.loads(Path("people.geojson").read_text())["features"]) == len(rows)
+    assert Path("found/index.html").is_file()
 
 
 def test_every_link_leads_somewhere():

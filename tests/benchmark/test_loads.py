@@ -62,6 +62,17 @@ def test_a_soak_names_its_fault(fault, said):
     assert len(found) == 4 and [one.text.split(":")[0] for one in found if one.is_good is False] == said
 
 
+@pytest.mark.parametrize(
+    ("cpu_fallback", "is_good", "said"), [(False, False, "Does not hold"), (True, None, "8.0 FPS")]
+)
+def test_a_slow_engine_fails_unless_it_is_on_the_cpu_for_lack_of_a_gpu(clock, cpu_fallback, is_good, said):
+    result = Result(name="", ran_with="", size_hw=(1, 1), engine_mb=1, cpu_fallback=cpu_fallback, fps=8)
+    result.paced = loads.paced(lambda _: clock.sleep(0.125), 30, 1)
+    run = Run(machine=Machine("", {}, None, ""), date="", command="", frames="", camera_fps=30, results=[result])
+    (verdict,) = verdicts(run, result)
+    assert verdict.is_good is is_good and said in verdict.text
+
+
 def test_a_new_process_starts_beside_a_checkout_called_aeroedge(cpu_engine):
     Path("aeroedge").mkdir()
     assert measure_startup(cpu_engine, lambda: SimpleNamespace(gpu_memory_mb=None), tile=False) is not None
