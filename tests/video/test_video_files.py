@@ -122,6 +122,17 @@ def test_pixels_are_made_square(codec, pixel_shape, size_hw):
     assert frame.size_hw == size_hw and abs(np.median(frame.planes[0][:24]) - 120) < 3
 
 
+@pytest.mark.parametrize(
+    ("name", "options"), [("v.mp4", {"movflags": "frag_keyframe+empty_moov"}), ("v.avi", {}), ("v.flv", {})]
+)
+def test_a_recording_that_stopped_before_its_first_frame_is_refused(name, options):
+    with av.open(name, "w", options=options) as container:
+        container.add_stream("libx264", FPS, width=96, height=64)
+        container.start_encoding()
+    with pytest.raises(InputError, match=f"{name} holds no frames"):
+        open_source(name)
+
+
 def test_a_thumbnail_is_not_taken_for_the_video():
     write("v.mov", thumbnail=True)
     assert [frame.size_hw for frame in open_source("v.mov")] == [(64, 96)] * COUNT

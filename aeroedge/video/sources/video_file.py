@@ -47,6 +47,8 @@ def open_video(path: Path) -> "VideoFile":
                 )
             is_counted = stream.frames and container.format.name != "avi"  # which counts ticks
             count = stream.frames if is_counted else sum(packet.size > 0 for packet in _packets(container, stream))
+            if not count:
+                raise InputError(f"{path} holds no frames. {remedy}")
             return VideoFile(path, stream.index, count, fps)
     except av.FFmpegError as error:
         raise InputError(f"{path} is cut off or is not a video ({error.strerror}). {remedy}") from error
