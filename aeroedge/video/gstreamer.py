@@ -1,4 +1,4 @@
-"""GStreamer through PyGObject: loading it, starting pipelines, and reading their errors and buffers."""
+"""GStreamer through PyGObject: loading it, building pipelines, and reading their errors and buffers."""
 
 import ctypes
 import importlib
@@ -13,12 +13,13 @@ from aeroedge.core.errors import DeviceError, InputError
 from aeroedge.core.redaction import without_secrets_of
 
 PACKAGES = "python3-gi gir1.2-gst-plugins-base-1.0 gstreamer1.0-plugins-{good,bad,ugly} gstreamer1.0-libav"
-_MAP_READ = 1
-_loading = threading.Lock()
+_GST_MAP_READ = 1
+_load_lock = threading.Lock()
 
 
 def load(namespace: str = "Gst") -> Any:
-    with _loading:
+    """The module gi.repository.NAMESPACE, ready for use from any thread."""
+    with _load_lock:
         return _load(namespace)
 
 
@@ -34,9 +35,11 @@ def _load(namespace: str) -> Any:
         ) from error
     if namespace == "Gst":
         module.init([])
-    # PyGObject makes each class at its first use. Two cameras' threads that do so at once get two, which do not mix.
+    # PyGObject creates each class at its first use. Two camera threads that race to do so get two incompatible
+    # classes, so all are created here, under the lock.
     for name in dir(module):
-        if name[0].isupper() and not name.isupper():
+        is_class_name = name[0].isupper() and not name.isupper()
+        if is_class_name:
             getattr(module, name)
     return module
 
@@ -46,8 +49,8 @@ def has_element(name: str) -> bool:
 
 
 @contextmanager
-def built(description: str, properties: Mapping[str, Mapping[str, object]]) -> Iterator[Any]:
-    """A pipeline, not yet started, with `properties` set on its named elements. It is stopped afterwards."""
+def open_pipeline(description: str, properties: Mapping[str, Mapping[str, object]]) -> Iterator[Any]:
+    """A pipeline that is not yet started, and is stopped on exit. `properties` is keyed by element name."""
     gst = load()
     try:
         pipeline = gst.parse_launch_full(description, None, gst.ParseFlags.FATAL_ERRORS)
@@ -56,10 +59,10 @@ def built(description: str, properties: Mapping[str, Mapping[str, object]]) -> I
         raise InputError(
             f"GStreamer cannot build the pipeline: {cause}. "
             f"Check its spelling, or install what it lacks: sudo apt install {PACKAGES}"
-        ) from None  # the cause may quote a password
-    for element, values in properties.items():
+        ) from None  # the original error may quote a password
+    for element_name, values in properties.items():
         for name, value in values.items():
-            pipeline.get_by_name(element).set_property(name, value)
+            pipeline.get_by_name(element_name).set_property(name, value)
     pipeline.use_clock(gst.SystemClock.obtain())  # CLOCK_MONOTONIC, as time.monotonic() is
     try:
         yield pipeline
@@ -67,48 +70,63 @@ def built(description: str, properties: Mapping[str, Mapping[str, object]]) -> I
         pipeline.set_state(gst.State.NULL)
 
 
-def ending(pipeline: Any, wait_s: float = 0.0) -> Any:
-    """Its error or end-of-stream message, if one comes in time. Other messages are discarded, or they would pile up."""
+def pop_error_or_eos(pipeline: Any, wait_s: float = 0.0) -> Any:
+    """The next error or end-of-stream message, or None. Other messages are discarded, or they would pile up."""
     gst = load()
-    return pipeline.get_bus().timed_pop_filtered(
-        round(wait_s * gst.SECOND), gst.MessageType.ERROR | gst.MessageType.EOS
-    )
+    timeout_ns = round(wait_s * gst.SECOND)
+    return pipeline.get_bus().timed_pop_filtered(timeout_ns, gst.MessageType.ERROR | gst.MessageType.EOS)
 
 
 def error_text(message: Any) -> str | None:
-    """None for the end of the stream."""
+    """An error message as one line. None for the end of the stream."""
     if message.type != load().MessageType.ERROR:
         return None
-    error, detail = message.parse_error()
-    return ": ".join([error.message.rstrip("."), *(detail or "").strip().rstrip(".").splitlines()[1:][-1:]])
+    error, debug_text = message.parse_error()
+    summary = error.message.rstrip(".")
+    # The debug text's first line is a position in GStreamer's source. If more follow, the last gives the reason.
+    debug_lines = (debug_text or "").strip().rstrip(".").splitlines()
+    if len(debug_lines) > 1:
+        return f"{summary}: {debug_lines[-1]}"
+    return summary
 
 
-class _MapInfo(ctypes.Structure):
+class _GstMapInfo(ctypes.Structure):
     _fields_ = (
         ("memory", ctypes.c_void_p),
         ("flags", ctypes.c_int),
         ("data", ctypes.c_void_p),
         ("size", ctypes.c_size_t),
-        ("rest", ctypes.c_void_p * 9),
+        ("unused", ctypes.c_void_p * 9),  # maxsize, user_data and padding
     )
-
-
-@cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libgstreamer-1.0.so.0")
 
 
 class MappedBuffer:
     """A buffer's own bytes; PyGObject's `map` would copy them. Arrays made from it keep it mapped."""
 
     def __init__(self, buffer: Any) -> None:
-        pointer, info = ctypes.c_void_p(hash(buffer)), _MapInfo()  # a wrapper hashes to its C address
-        if not _library().gst_buffer_map(pointer, ctypes.byref(info), _MAP_READ):
+        info = _GstMapInfo()
+        if not _libgstreamer().gst_buffer_map(_c_pointer(buffer), ctypes.byref(info), _GST_MAP_READ):
             raise InputError("The pipeline's buffers cannot be read. End it in video/x-raw.")
-        self.address, self.size_bytes = info.data, info.size
-        self.__array_interface__ = {"shape": (info.size,), "typestr": "|u1", "data": (info.data, True), "version": 3}
-        weakref.finalize(self, _unmap, buffer, info).atexit = False
+        self.address = info.data
+        self.size_bytes = info.size
+        self.__array_interface__ = {
+            "shape": (info.size,),
+            "typestr": "|u1",
+            "data": (info.data, True),  # read-only
+            "version": 3,
+        }
+        finalizer = weakref.finalize(self, _unmap, buffer, info)
+        finalizer.atexit = False
 
 
-def _unmap(buffer: Any, info: _MapInfo) -> None:
-    _library().gst_buffer_unmap(ctypes.c_void_p(hash(buffer)), ctypes.byref(info))
+def _unmap(buffer: Any, info: _GstMapInfo) -> None:
+    _libgstreamer().gst_buffer_unmap(_c_pointer(buffer), ctypes.byref(info))
+
+
+def _c_pointer(buffer: Any) -> ctypes.c_void_p:
+    return ctypes.c_void_p(hash(buffer))  # a PyGObject wrapper hashes to its C address
+
+
+@cache
+def _libgstreamer() -> ctypes.CDLL:
+    return ctypes.CDLL("libgstreamer-1.0.so.0")

@@ -10,7 +10,7 @@ from aeroedge.core.progress import Progress, silent
 from aeroedge.core.redaction import is_address
 from aeroedge.runtime.detector import DEFAULT_MAX_DETECTIONS
 from aeroedge.tracking.focus.focus import Passes
-from aeroedge.workflows.pipeline.destinations import Targets, listed
+from aeroedge.workflows.pipeline.destinations import Targets, as_list
 from aeroedge.workflows.pipeline.pipeline import Pipeline, default_name
 from aeroedge.workflows.pipeline.selection import Confidence
 from aeroedge.workflows.pipeline.summary import Summary
@@ -62,12 +62,17 @@ def detect(
         video_start=video_start,
         stop=stop,
     )
-    sources, names = listed(source), set[str]()
-    for one in sources:
-        videos = [_one_sources(target, default_name(one, names)) for target in listed(video)] if sources[1:] else video
-        name = pipeline.add(
+    sources = as_list(source)
+    names: set[str] = set()
+    for path_or_address in sources:
+        name = default_name(path_or_address, names)
+        names.add(name)
+        videos = video
+        if len(sources) > 1:
+            videos = [_with_source_name(target, name) for target in as_list(video)]
+        pipeline.add(
             engine,
-            one,
+            path_or_address,
             classes=classes,
             confidence=confidence,
             iou=iou,
@@ -79,15 +84,16 @@ def detect(
             camera=camera,
             video=videos,
         )
-        names.add(name)
     return pipeline.run(duration_s=duration_s, progress=progress)
 
 
-def _one_sources(video: str | Path, source_name: str) -> Path:
-    """Of several sources, each gets a video of its own: out.mp4 becomes out-NAME.mp4."""
+def _with_source_name(video: str | Path, source_name: str) -> str:
+    """Of several sources, each gets a video of its own: out.mp4?kbps=500 becomes out-NAME.mp4?kbps=500."""
     if is_address(str(video)):
         raise InputError(
             f"{video} can show one source, and there are several. In Python, Pipeline.add gives each its own."
         )
-    path, question, setting = str(video).partition("?")
-    return Path(f"{Path(path).with_stem(f'{Path(path).stem}-{source_name}')}{question}{setting}")
+    file_name, question_mark, setting = str(video).partition("?")
+    path = Path(file_name)
+    renamed = path.with_stem(f"{path.stem}-{source_name}")
+    return f"{renamed}{question_mark}{setting}"

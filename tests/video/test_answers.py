@@ -39,7 +39,7 @@ class Link:
         return self.is_up
 
 
-def test_objects_go_surest_first_within_the_rate_and_outlast_an_outage(monkeypatch):
+def test_objects_go_most_confident_first_within_the_rate_and_outlast_an_outage(monkeypatch):
     now_s, link, result = [0.0], Link(), photo_result(["car"], 6, placed=False)
     monkeypatch.setattr(sender.time, "monotonic", lambda: now_s[0])
     writer = Sender(link)

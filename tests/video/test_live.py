@@ -20,7 +20,7 @@ from aeroedge.video import gstreamer
 from aeroedge.video.addresses import parse_address
 from aeroedge.video.outputs import background
 from aeroedge.video.outputs import gstreamer_encoder as encoder
-from aeroedge.video.outputs.background import Background
+from aeroedge.video.outputs.background import WriterThread
 from aeroedge.video.outputs.lines import LinesFile
 from aeroedge.video.outputs.videos import AnnotatedVideo
 from aeroedge.video.sources.samples import FORMATS
@@ -52,7 +52,7 @@ def test_addresses_become_properties_and_never_pipeline_text():
     for caps, is_rgb in {"format=(string)BGR ! appsink": True, "format=BGRx": False, "format=RGB ! tee": False}.items():
         assert parse_address(f"gst:v4l2src ! video/x-raw, {caps}", True).bypasses_nvmm == is_rgb
     for wrong in ("csi://x", "csi://0?width=1 ! x", "v4l2://0?size=3", "udp://", "udp://:99999", "udp://:1?codec=vp8"):
-        with pytest.raises(InputError, match="no camera address"):
+        with pytest.raises(InputError, match="not a camera address"):
             parse_address(wrong, True)
 
 
@@ -60,7 +60,7 @@ def test_addresses_become_properties_and_never_pipeline_text():
 def test_every_address_builds_a_pipeline_that_gstreamer_accepts(with_gstreamer):
     for text in ("/dev/video0?fps=30", "v4l2://0?format=mjpeg", "v4l2://0?format=h264", "rtp://:5600?codec=h265"):
         address = parse_address(text, False)
-        with gstreamer.built(f"{address.pipeline} ! fakesink", {"source": address.properties}) as pipeline:
+        with gstreamer.open_pipeline(f"{address.pipeline} ! fakesink", {"source": address.properties}) as pipeline:
             assert all(pipeline.get_by_name("source").get_property(k) == v for k, v in address.properties.items())
 
 
@@ -75,7 +75,7 @@ def test_every_address_builds_a_pipeline_that_gstreamer_accepts(with_gstreamer):
         ("/dev/video-gone", "Cannot identify device"),
         ("csi://0", "needs a Jetson"),
         ("videotestsrc ! videoflip", "Put gst: before"),
-        ("ftp://me:hunter2@127.0.0.1/", "no camera address"),
+        ("ftp://me:hunter2@127.0.0.1/", "not a camera address"),
     ],
 )
 def test_a_source_that_cannot_work_fails_at_once_and_leaves_nothing(cpu_engine, source, cause):
@@ -141,22 +141,22 @@ def test_a_stuck_output_costs_its_own_frames_and_never_holds_the_cameras(cpu_eng
 
 def test_a_full_disk_leaves_whole_lines_and_writing_resumes_with_room():
     writer = LinesFile(Path("out.jsonl"))
-    with closing(Background("out.jsonl", writer, lossless=False)) as sink:
+    with closing(WriterThread("out.jsonl", writer, lossless=False)) as sink:
         with room_for(200):
             for index in range(3):
-                sink.offer(nothing_in(index))
+                sink.submit(nothing_in(index))
             while not sink.failure:
                 time.sleep(0.01)
-        sink.offer(nothing_in(9))
+        sink.submit(nothing_in(9))
     assert [json.loads(line)["frame"] for line in Path("out.jsonl").read_text().splitlines()] == [0, 1, 9]
     assert (sink.left_out, sink.failure) == (1, os.strerror(errno.EFBIG))
 
 
 def test_what_is_written_is_synced_even_when_nothing_follows(monkeypatch):
     synced = threading.Event()
-    with closing(Background("", LinesFile(Path("out.jsonl")), lossless=False)) as sink:
+    with closing(WriterThread("", LinesFile(Path("out.jsonl")), lossless=False)) as sink:
         monkeypatch.setattr(os, "fsync", lambda _: Path("out.jsonl").stat().st_size and synced.set())
-        sink.offer(nothing_in(0))
+        sink.submit(nothing_in(0))
         assert background.SYNC_EVERY_S <= 1 and synced.wait(5)
 
 

@@ -1,4 +1,4 @@
-"""GStreamer is real here. NVIDIA's elements are not: each tail of the pipeline is played by a file."""
+"""GStreamer is real here. NVIDIA's elements are not: a file stands in for each converter."""
 
 import gc
 from pathlib import Path
@@ -24,7 +24,7 @@ def camera(monkeypatch):
         live.IN_PLACE: f"location=surfaces blocksize=64 ! video/x-raw(memory:NVMM),{caps}",
         live.ONE_COPY: f"location=pixels blocksize={160 * 180} ! video/x-raw,{caps}",
     }.items():
-        monkeypatch.setitem(live.TAILS, way, f"fakesink filesrc {played}")
+        monkeypatch.setitem(live.CONVERTERS, way, f"fakesink filesrc {played}")
     monkeypatch.setattr(live.machine, "is_jetson", lambda: True)
     monkeypatch.setattr(live.gstreamer, "has_element", lambda name: name == "nvvidconv")
     return LiveSource("gst:videotestsrc num-buffers=1")
@@ -84,7 +84,7 @@ def test_a_surface_that_is_not_as_expected_is_copied_instead(gpu, camera, caplog
 
 
 def test_a_format_that_the_converter_refuses_comes_by_host_memory(gpu, camera, monkeypatch):
-    monkeypatch.setitem(live.TAILS, live.IN_PLACE, "identity ! video/x-raw,format=NV12")
+    monkeypatch.setitem(live.CONVERTERS, live.IN_PLACE, "identity ! video/x-raw,format=NV12")
     Path("raw").write_bytes(np.arange(160 * 120, dtype="<u2").tobytes())
     thermal = LiveSource("gst:filesrc location=raw ! rawvideoparse format=gray16-le width=160 height=120")
     assert [frame.pixel_format for frame in thermal] == ["gray"] and thermal.memory == live.HOST

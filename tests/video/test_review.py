@@ -50,7 +50,7 @@ def exported(page, button):
 def test_filtering_deciding_and_exporting(open_review, width):
     page = open_review(photo_result(["car", HOSTILE], 10), width)
     cards = page.locator("#cards article")
-    assert cards.count() == 10 and HOSTILE in cards.nth(1).inner_text() and page.title() == "Review of finds"
+    assert cards.count() == 10 and HOSTILE in cards.nth(1).inner_text() and page.title() == "Review of objects"
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert (
         page.locator("#cards img").first.evaluate("async (image) => (await image.decode(), image.naturalWidth)") == 320
@@ -63,11 +63,11 @@ def test_filtering_deciding_and_exporting(open_review, width):
     assert "2 kept, 1 rejected, 7 undecided" in page.inner_text("#tally")
     rows = list(csv.DictReader(exported(page, "#export-csv").splitlines()))
     assert [(row["id"], row["class_name"]) for row in rows] == [("2", f"'{HOSTILE}"), ("6", f"'{HOSTILE}")]
-    (first, _) = json.loads(exported(page, "#export-map"))["features"]
+    (first, _) = json.loads(exported(page, "#export-geojson"))["features"]
     assert first["geometry"]["coordinates"] == [float(rows[0]["longitude"]), float(rows[0]["latitude"])]
 
     page.get_by_label("car (5)").uncheck()
-    page.fill("#least", "60")
+    page.fill("#min-confidence", "60")
     assert [card.get_attribute("data-id") for card in cards.all()] == ["2", "4"]
     dot = page.evaluate("dots[1]")
     page.click("#plot", position={"x": dot["x"], "y": dot["y"]})
@@ -78,10 +78,10 @@ def test_filtering_deciding_and_exporting(open_review, width):
 def test_ten_thousand_objects_make_one_page_of_cards(open_review, monkeypatch):
     monkeypatch.setattr(ReviewWriter, "_save_crop", lambda *_: None)
     page = open_review(photo_result(["car", "van"], 10_000, placed=False))
-    page.click("#keep-rest"), page.click("#next")
-    assert page.locator("article").count() == 96 and page.inner_text("#page-shown") == "97 to 192 of 10000"
-    assert "96 kept" in page.inner_text("#tally") and page.is_hidden("#export-map")
+    page.click("#keep-undecided"), page.click("#next")
+    assert page.locator("article").count() == 96 and page.inner_text("#page-range") == "97 to 192 of 10000"
+    assert "96 kept" in page.inner_text("#tally") and page.is_hidden("#export-geojson")
 
 
 def test_a_run_that_found_nothing_says_so(open_review):
-    assert open_review(photo_result(["car"], 0)).inner_text("#page-shown") == "No object was found"
+    assert open_review(photo_result(["car"], 0)).inner_text("#page-range") == "No object was found"

@@ -16,7 +16,7 @@ H265 = "x265enc tune=zerolatency speed-preset=ultrafast key-int-max=5 ! h265pars
 @contextmanager
 def sending(encoding):
     port, picture = free_port(), "videotestsrc is-live=true ! video/x-raw,format=I420,width=320,height=240"
-    with gstreamer.built(f"{picture} ! {encoding} ! udpsink host=127.0.0.1 port={port}", {}) as sender:
+    with gstreamer.open_pipeline(f"{picture} ! {encoding} ! udpsink host=127.0.0.1 port={port}", {}) as sender:
         sender.set_state(gstreamer.load().State.PLAYING)
         yield f"udp://127.0.0.1:{port}"
 
@@ -31,9 +31,9 @@ def test_what_is_sent_plays_without_being_named(encoding):
 
 
 def test_another_codec_than_the_one_named_is_named(monkeypatch):
-    monkeypatch.setattr(live, "JOIN_WITHIN_S", 1.5)
+    monkeypatch.setattr(live, "CONNECT_TIMEOUT_S", 1.5)
     with sending(H265) as address, pytest.raises(InputError, match="packets that look like h265 came"):
         next(iter(open_source(f"{address}?codec=h264")))
-    monkeypatch.setattr(live, "JOIN_WITHIN_S", 0.2)
+    monkeypatch.setattr(live, "CONNECT_TIMEOUT_S", 0.2)
     with pytest.raises(InputError, match="no packet came"):
         next(iter(open_source(address)))

@@ -92,9 +92,9 @@ def test_files_of_every_earlier_format_are_known_as_ours():
         ({"images": "linked.png"}, "is a file, and a folder is needed"),
         ({"jsonl": "engine/model.onnx", "replace": True}, "part of an engine folder"),
         ({"jsonl": "other.mp4"}, "is not JSON lines"),  # ours, and of another kind
-        ({"jsonl": "udp://127.0.0.1:5000"}, "use --send udp://"),
+        ({"jsonl": "udp://127.0.0.1:5000"}, 'use send="udp://'),
         ({"images": "udp://127.0.0.1:5000"}, "is an address"),
-        ({"geojson": "-"}, "only --jsonl can go to a pipe"),
+        ({"geojson": "-"}, "only `jsonl` can go to a pipe"),
     ],
 )
 def test_a_clash_is_refused_before_any_work(cpu_engine, frames_folder, outputs, message):

@@ -5,14 +5,13 @@ import threading
 from collections import Counter
 from fractions import Fraction
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from aeroedge import Detector, EngineError, Frame, InputError, Pipeline, Writer, detect, open_source
 from aeroedge.video.outputs.ffmpeg_encoder import write_video
-from aeroedge.workflows.pipeline import feed
+from aeroedge.workflows.pipeline import feed_runner
 from tests.support.models import CLASS_NAMES
 from tests.support.native import ROOT
 from tests.support.pictures import scene
@@ -126,7 +125,7 @@ def test_a_video_keeps_to_its_bit_rate(cpu_engine):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"send": "mavlink"}, "goes over the link of --pose"),
+        ({"send": "mavlink"}, "goes over the link of `pose`"),
         ({"send": "tcp://127.0.0.1:9"}, "Give udp://HOST:PORT or mavlink"),
         ({"send": "udp://:9"}, "Give udp://HOST:PORT"),
         ({"send": "udp://127.0.0.1:9?rate=fast"}, r"Its one setting is \?rate=N"),
@@ -162,13 +161,18 @@ def test_a_callback_shapes_the_counts_also_where_tracks_are_not_shown(cpu_engine
 
 
 def test_of_two_cameras_one_that_fails_ends_its_objects_and_a_callback_that_fails_ends_both(cpu_engine, monkeypatch):
-    def frames_of(_, live, __):
-        yield from (Frame((scene(),), index=index, time_s=index / 30) for index in range(8))
-        if "fails" in live.address:
-            raise InputError("Its cable came off.")
+    class FakeCamera:
+        name, decoder, memory, gaps = "camera", None, "host memory", 0
 
-    monkeypatch.setattr(feed, "LiveSource", lambda address, **_: SimpleNamespace(address=address, gaps=0))
-    monkeypatch.setattr(feed, "joined", frames_of)
+        def __init__(self, address, **_):
+            self.address = address
+
+        def __iter__(self):
+            yield from (Frame((scene(),), index=index, time_s=index / 30) for index in range(8))
+            if "fails" in self.address:
+                raise InputError("Its cable came off.")
+
+    monkeypatch.setattr(feed_runner, "LiveSource", FakeCamera)
     pipeline, came, went = Pipeline(), [], []
     for address in ("gst:fails", "gst:holds"):
         pipeline.add(cpu_engine, address, confidence=LOW)

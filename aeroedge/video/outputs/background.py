@@ -14,13 +14,17 @@ from aeroedge.core.results import Result
 
 SYNC_EVERY_S = 0.5
 CLOSE_WITHIN_S = 5.0
-_WAITING_RESULTS, _WAITING_PICTURES = 1024, 3  # a long queue only helps a camera; from files it would hoard crops
+_POLL_S = 0.05
+# A long queue helps only a camera, which cannot wait. From files it would just hold many crops in memory, and
+# for a writer that needs pixels, many frames.
+_LONG_QUEUE_SIZE = 1024
+_SHORT_QUEUE_SIZE = 3
 
 
 class Writer:
-    """An output. Its methods are called in turn, on a thread of its own."""
+    """An output. Its methods are called one at a time, on a thread of its own."""
 
-    needs_frame = False  # if so it gets pixels of its own, and may miss live frames while it is busy
+    needs_frame = False  # if so it gets its own copy of the pixels, and may miss live frames while it is busy
 
     def write(self, result: Result) -> None:
         """Take one frame's results."""
@@ -35,63 +39,80 @@ class Writer:
         """Free what it holds, finished or not."""
 
 
-class Background:
-    """When too many frames wait, new ones are left out; unless `lossless`, when the caller waits instead."""
+class WriterThread:
+    """Runs a Writer behind a queue. When that is full, new results are dropped; if `lossless`, the caller waits."""
 
-    def __init__(self, name: str, writer: Writer, lossless: bool) -> None:
-        self.name, self._writer, self._lossless = name, writer, lossless
-        self._offered = self._written = 0
-        self.failure: str | None = None
-        self.has_no_reader = False  # a pipe's other end has closed, and will not come back
-        self._queue: queue.Queue[Result | None] = queue.Queue(
-            _WAITING_PICTURES if writer.needs_frame or lossless else _WAITING_RESULTS
-        )
-        self._closing = False
+    def __init__(self, name: str, writer: Writer, *, lossless: bool) -> None:
+        self.name = name
+        self.failure: str | None = None  # the cause of the first error
+        self.has_broken_pipe = False  # the reader at the other end has gone, and will not come back
+        self._writer = writer
+        self._lossless = lossless
+        self._submitted_count = 0
+        self._written_count = 0
+        self._is_closing = False
+        queue_size = _SHORT_QUEUE_SIZE if writer.needs_frame or lossless else _LONG_QUEUE_SIZE
+        self._queue: queue.Queue[Result | None] = queue.Queue(queue_size)
         self._thread = threading.Thread(target=self._run, name="aeroedge-output", daemon=True)
         self._thread.start()
 
     @property
     def left_out(self) -> int:
-        """Frames, once it is closed."""
-        return self._offered - self._written
+        """How many frames were dropped or failed. Until it is closed, this includes those in the queue."""
+        return self._submitted_count - self._written_count
 
-    def offer(self, result: Result) -> None:
-        self._offered += 1
-        if self._lossless or not self._queue.full():
-            # A camera needs its buffer back, and a callback may yet draw on the frame.
-            frame = result.frame.copied() if result.frame and self._writer.needs_frame else None
-            self._queue.put(replace(result, frame=frame))
+    def submit(self, result: Result) -> None:
+        self._submitted_count += 1
+        if not self._lossless and self._queue.full():
+            return
+        frame = None
+        if result.frame is not None and self._writer.needs_frame:
+            frame = result.frame.copied()  # a camera needs its buffer back, and a callback may yet draw on the frame
+        self._queue.put(replace(result, frame=frame))
 
     def close(self) -> None:
-        self._closing = True
+        """Wait for the queue to drain and the writer to finish. It may be called more than once."""
+        self._is_closing = True
         with suppress(queue.Full):
             self._queue.put_nowait(None)  # wakes the thread
-        self._thread.join(None if self._lossless else CLOSE_WITHIN_S)
+        self._thread.join(timeout=None if self._lossless else CLOSE_WITHIN_S)
         if self._thread.is_alive():
             self.failure = f"it was still being written after {CLOSE_WITHIN_S:.0f} s"
 
     def _run(self) -> None:
-        synced_s = time.monotonic()
-        while not (self._closing and self._queue.empty()):
-            with suppress(queue.Empty):
-                if item := self._queue.get(timeout=0.05):
-                    self._written += self._attempt(self._writer.write, item)
-            if time.monotonic() - synced_s >= SYNC_EVERY_S:
-                synced_s = time.monotonic()
-                self._attempt(self._writer.sync)
-        self._attempt(self._writer.finish)
-        self._attempt(self._writer.close)
+        last_sync_s = time.monotonic()
+        while not (self._is_closing and self._queue.empty()):
+            self._write_next()
+            if time.monotonic() - last_sync_s >= SYNC_EVERY_S:
+                last_sync_s = time.monotonic()
+                self._try(self._writer.sync)
+        self._try(self._writer.finish)
+        self._try(self._writer.close)
 
-    def _attempt(self, step: Callable[..., None], *arguments: Any) -> bool:
-        """Every later step is tried too, since a full disk may be given room again."""
+    def _write_next(self) -> None:
         try:
-            step(*arguments)
+            result = self._queue.get(timeout=_POLL_S)
+        except queue.Empty:
+            return
+        if result is not None and self._try(self._writer.write, result):
+            self._written_count += 1
+
+    def _try(self, method: Callable[..., None], *arguments: Any) -> bool:
+        """Returns whether it succeeded. An error does not stop the thread, since a full disk may get room again."""
+        try:
+            method(*arguments)
         except Exception as error:
-            self.has_no_reader |= isinstance(error, BrokenPipeError)
-            if not self.failure:
-                cause = error.__cause__ or error  # the system's own words, from under our advice
-                self.failure = getattr(cause, "strerror", None) or first_line(error)
-                if not self._lossless:
-                    warn(f"Cannot write {self.name}: {self.failure}.")
+            self._record_failure(error)
             return False
         return True
+
+    def _record_failure(self, error: Exception) -> None:
+        if isinstance(error, BrokenPipeError):
+            self.has_broken_pipe = True
+        if self.failure:
+            return
+        # Our own errors wrap the system's in advice. Only the system's words are wanted here.
+        cause = error.__cause__ or error
+        self.failure = getattr(cause, "strerror", None) or first_line(error)
+        if not self._lossless:  # a lossless run stops, and reports the failure itself
+            warn(f"Cannot write {self.name}: {self.failure}.")

@@ -9,21 +9,30 @@ from aeroedge.core.results import FoundObject
 from aeroedge.video.outputs.object_file import ObjectFile
 
 FORMAT_VERSION = 1
-_HEAD = b'{"type":"FeatureCollection","format_version":%d,"features":[' % FORMAT_VERSION
+_HEADER = b'{"type":"FeatureCollection","format_version":%d,"features":[' % FORMAT_VERSION
 
 
 class GeoJsonWriter(ObjectFile):
     def __init__(self, path: Path) -> None:
-        super().__init__(path, _HEAD, b"\n]}\n", b",")
+        super().__init__(path, header=_HEADER, footer=b"\n]}\n", separator=b",")
 
-    def entry(self, one: FoundObject) -> bytes:
-        if one.latitude is None or one.longitude is None:
+    def entry(self, obj: FoundObject) -> bytes:
+        if obj.latitude is None or obj.longitude is None:
             return b""
-        about: dict[str, Any] = {"class_id": one.class_id, "class_name": one.class_name}
-        about |= {"confidence": round(one.confidence, 4), "source": one.best.source, "frame": one.best.frame}
-        about |= {"time_s": one.best.time_s, "unix_time_s": one.best.unix_time_s}
-        about |= {"error_m": one.error_m and round(one.error_m, 1), "frames": one.frames}
-        if one.is_tracked:
-            about |= {"tracker_id": one.id, "first_time_s": one.first.time_s, "last_time_s": one.last.time_s}
-        point = {"type": "Point", "coordinates": [round(one.longitude, 7), round(one.latitude, 7)]}
-        return b"\n" + msgspec.json.encode({"type": "Feature", "geometry": point, "properties": about})
+        properties: dict[str, Any] = {
+            "class_id": obj.class_id,
+            "class_name": obj.class_name,
+            "confidence": round(obj.confidence, 4),
+            "source": obj.best.source,
+            "frame": obj.best.frame,
+            "time_s": obj.best.time_s,
+            "unix_time_s": obj.best.unix_time_s,
+            "error_m": None if obj.error_m is None else round(obj.error_m, 1),
+            "frames": obj.frames,
+        }
+        if obj.is_tracked:
+            properties["tracker_id"] = obj.id
+            properties["first_time_s"] = obj.first.time_s
+            properties["last_time_s"] = obj.last.time_s
+        point = {"type": "Point", "coordinates": [round(obj.longitude, 7), round(obj.latitude, 7)]}
+        return b"\n" + msgspec.json.encode({"type": "Feature", "geometry": point, "properties": properties})

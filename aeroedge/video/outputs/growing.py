@@ -8,7 +8,7 @@ from aeroedge.video.outputs.background import Writer
 
 
 class GrowingFile(Writer):
-    """It is always a new file."""
+    """An unbuffered file. Its path must not exist yet."""
 
     def __init__(self, path: Path) -> None:
         self.file = path.open("xb", buffering=0)
@@ -17,7 +17,8 @@ class GrowingFile(Writer):
     def sync(self) -> None:
         os.fsync(self.file.fileno())
 
-    finish = sync
+    def finish(self) -> None:
+        self.sync()
 
     def close(self) -> None:
         self.file.close()

@@ -1,4 +1,4 @@
-"""A file with an entry for each object. It is only ever replaced whole, so it opens at any moment."""
+"""A file with an entry for each object. It is only ever replaced whole, so it is valid at every moment."""
 
 import os
 import shutil
@@ -11,55 +11,75 @@ from aeroedge.core.results import FoundObject, Result
 from aeroedge.core.stamp import Stamp
 from aeroedge.video.outputs.background import Writer
 
-_SAVED_BYTES_PER_S = 200_000  # each save writes the whole file, so a large one is saved less often
+# Each save writes the whole file, so a large one is saved less often.
+_MIN_SAVE_INTERVAL_S = 1
+_MAX_SAVED_BYTES_PER_S = 200_000
 
 
 class ObjectFile(Writer):
-    """The entries of objects that have gone wait on disk, so memory does not grow with the flight."""
+    """Subclasses give each object's `entry`. The file is the header, the entries with separators, and the footer.
 
-    def __init__(self, path: Path, head: bytes, tail: bytes, separator: bytes = b"") -> None:
-        self._path, self._head, self._tail, self._separator = path, head, tail, separator
-        self._open: dict[int, FoundObject] = {}
-        self._written_up_to: dict[int, Stamp] = {}
-        make_parent(path)
-        self._gone = tempfile.TemporaryFile(dir=path.resolve().parent, buffering=0)  # noqa: SIM115
+    An object's entry can change until it has gone. It then moves to a spool file, so memory does not grow with the
+    flight.
+    """
+
+    def __init__(self, path: Path, *, header: bytes, footer: bytes = b"", separator: bytes = b"") -> None:
+        self._path = path
+        self._header = header
+        self._footer = footer
+        self._separator = separator
+        self._active: dict[int, FoundObject] = {}  # by id
+        self._latest_stamps: dict[int, Stamp] = {}  # by id: the latest frame with that object to reach this writer
         self._next_save_s = 0.0
+        make_parent(path)
+        self._spool = tempfile.TemporaryFile(dir=path.resolve().parent, buffering=0)  # noqa: SIM115
 
-    def entry(self, one: FoundObject) -> bytes:
+    def entry(self, obj: FoundObject) -> bytes:
         """Empty to leave the object out."""
         raise NotImplementedError
 
     def write(self, result: Result) -> None:
-        for one in result.objects:
-            self._open[one.id], self._written_up_to[one.id] = one, result.stamp
+        for obj in result.objects:
+            self._active[obj.id] = obj
+            self._latest_stamps[obj.id] = result.stamp
 
     def sync(self) -> None:
-        # This thread may lag: an object that has gone can still have frames in its queue.
-        for one in [one for one in self._open.values() if one.has_gone and self._written_up_to[one.id] is one.last]:
-            append_whole(self._gone, self._separated(one))
-            del self._open[one.id], self._written_up_to[one.id]
+        self._spool_finished_objects()
         if time.monotonic() >= self._next_save_s:
             self._save()
-            self._next_save_s = time.monotonic() + 1 + self._path.stat().st_size / _SAVED_BYTES_PER_S
+            interval_s = _MIN_SAVE_INTERVAL_S + self._path.stat().st_size / _MAX_SAVED_BYTES_PER_S
+            self._next_save_s = time.monotonic() + interval_s
 
     def finish(self) -> None:
         self._save()
 
     def close(self) -> None:
-        self._gone.close()
+        self._spool.close()
 
-    def _separated(self, one: FoundObject) -> bytes:
-        return entry + self._separator if (entry := self.entry(one)) else b""
+    def _spool_finished_objects(self) -> None:
+        for obj in list(self._active.values()):
+            # This thread may lag. If an object's last frames are still queued, they would add it a second time.
+            if obj.has_gone and self._latest_stamps[obj.id] is obj.last:
+                append_whole(self._spool, self._entry_with_separator(obj))
+                del self._active[obj.id]
+                del self._latest_stamps[obj.id]
+
+    def _entry_with_separator(self, obj: FoundObject) -> bytes:
+        entry = self.entry(obj)
+        return entry + self._separator if entry else b""
 
     def _save(self) -> None:
         with whole_file(self._path) as draft, draft.open("wb") as file:
-            file.write(self._head)
-            self._gone.seek(0)
+            file.write(self._header)
+            self._spool.seek(0)
             try:
-                shutil.copyfileobj(self._gone, file)
+                shutil.copyfileobj(self._spool, file)
             finally:
-                self._gone.seek(0, os.SEEK_END)
-            file.writelines(map(self._separated, self._open.values()))
-            if file.tell() > len(self._head):
-                file.seek(-len(self._separator), os.SEEK_CUR)  # over the last one
-            file.write(self._tail)
+                self._spool.seek(0, os.SEEK_END)  # even if the disk is full, later entries must go at the end
+            for obj in self._active.values():
+                file.write(self._entry_with_separator(obj))
+
+            has_entries = file.tell() > len(self._header)
+            if has_entries:
+                file.seek(-len(self._separator), os.SEEK_CUR)  # the footer overwrites the last separator
+            file.write(self._footer)

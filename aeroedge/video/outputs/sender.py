@@ -1,4 +1,4 @@
-"""Telling the ground of each object, within a rate that a radio link can bear."""
+"""Sending each object to the ground station, within a rate that a radio link can carry."""
 
 import socket
 import time
@@ -9,39 +9,45 @@ import msgspec
 
 from aeroedge.core.errors import InputError
 from aeroedge.core.results import FoundObject, Result
-from aeroedge.video.addresses import host_and_port
+from aeroedge.video.addresses import ANY_HOST, host_and_port
 from aeroedge.video.outputs.background import Writer
-from aeroedge.video.outputs.table import Row
+from aeroedge.video.outputs.table import ObjectRow
 
-_MOST_WAITING = 1000
+_MAX_WAITING = 1000  # beyond this, the least confident objects are dropped
 _FINISH_WITHIN_S = 2.0
+_POLL_S = 0.02
 
 
 class Link(Protocol):
-    per_s: float  # the most messages
+    per_s: float  # the most messages that it may be given in a second
 
-    def send(self, one: FoundObject) -> bool:
-        """It never waits. False if the link is down."""
+    def send(self, obj: FoundObject, /) -> bool:
+        """It never blocks. False if the link is down."""
 
     def close(self) -> None: ...
 
 
 class UdpLink:
+    """Each object is one datagram of JSON."""
+
     def __init__(self, address: str, per_s: float) -> None:
         try:
             host, port = host_and_port(address)
-            if host == "0.0.0.0":
+            if host == ANY_HOST:
                 raise ValueError("no host")
-            family, *_, place = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+            family, _, _, _, socket_address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot send to {address}: {error}. Give udp://HOST:PORT.") from None
-        self.per_s, self._place, self._socket = per_s, place, socket.socket(family, socket.SOCK_DGRAM)
+        self.per_s = per_s
+        self._socket_address = socket_address
+        self._socket = socket.socket(family, socket.SOCK_DGRAM)
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
 
-    def send(self, one: FoundObject) -> bool:
+    def send(self, obj: FoundObject) -> bool:
+        datagram = msgspec.json.encode(ObjectRow.of(obj)._asdict()) + b"\n"
         try:
-            self._socket.sendto(msgspec.json.encode(Row.of(one)._asdict()) + b"\n", self._place)
+            self._socket.sendto(datagram, self._socket_address)
         except OSError:
             return False
         return True
@@ -51,43 +57,58 @@ class UdpLink:
 
 
 class Sender(Writer):
-    """Each object goes once, and again if its first position comes later. Of those that wait, the surest goes first."""
+    """Each object is sent once, and again if it gets its first position later. The most confident go first.
+
+    The rate is limited by a token bucket that holds one second's messages.
+    """
 
     def __init__(self, link: Link) -> None:
-        self._link, self._burst = link, max(1, link.per_s)
-        self._waiting: dict[int, FoundObject] = {}
-        self._was_placed: WeakKeyDictionary[FoundObject, bool] = WeakKeyDictionary()  # when it was last queued or sent
-        self._allowance, self._counted_s = self._burst, time.monotonic()
-        self._given_up = 0
+        self._link = link
+        self._waiting: dict[int, FoundObject] = {}  # by id
+        # For each object that has been queued: whether it had a position when it was last queued or sent.
+        self._had_position: WeakKeyDictionary[FoundObject, bool] = WeakKeyDictionary()
+        self._dropped_count = 0
+        self._max_tokens = max(1, link.per_s)
+        self._tokens = self._max_tokens
+        self._last_refill_s = time.monotonic()
 
     @property
     def unsent(self) -> int:
-        return self._given_up + len(self._waiting)
+        return self._dropped_count + len(self._waiting)
 
     def write(self, result: Result) -> None:
-        for one in result.objects:
-            if self._was_placed.get(one) != (is_placed := one.latitude is not None):
-                self._waiting[one.id], self._was_placed[one] = one, is_placed
+        for obj in result.objects:
+            has_position = obj.latitude is not None
+            is_new_or_changed = self._had_position.get(obj) != has_position  # `get` gives None for a new one
+            if is_new_or_changed:
+                self._waiting[obj.id] = obj
+                self._had_position[obj] = has_position
         self.sync()
 
     def sync(self) -> None:
-        now_s = time.monotonic()
-        self._allowance = min(self._allowance + (now_s - self._counted_s) * self._link.per_s, self._burst)
-        self._counted_s = now_s
-        if self._allowance < 1 or not self._waiting:
+        self._refill_tokens()
+        if self._tokens < 1 or not self._waiting:
             return
-        surest_first = sorted(self._waiting.values(), key=lambda one: -one.confidence)
-        for one in surest_first[_MOST_WAITING:]:
-            del self._waiting[one.id]
-            self._given_up += 1
-        for one in surest_first[: min(int(self._allowance), _MOST_WAITING)]:
-            self._allowance -= 1
-            self._was_placed[one] = one.latitude is not None
-            if self._link.send(one):
-                del self._waiting[one.id]
+        by_confidence = sorted(self._waiting.values(), key=lambda obj: obj.confidence, reverse=True)
+        for obj in by_confidence[_MAX_WAITING:]:
+            del self._waiting[obj.id]
+            self._dropped_count += 1
+
+        send_count = min(int(self._tokens), _MAX_WAITING)
+        for obj in by_confidence[:send_count]:
+            self._tokens -= 1
+            self._had_position[obj] = obj.latitude is not None
+            if self._link.send(obj):
+                del self._waiting[obj.id]
 
     def finish(self) -> None:
         deadline_s = time.monotonic() + _FINISH_WITHIN_S
         while self._waiting and time.monotonic() < deadline_s:
-            time.sleep(0.02)
+            time.sleep(_POLL_S)
             self.sync()
+
+    def _refill_tokens(self) -> None:
+        now_s = time.monotonic()
+        new_tokens = (now_s - self._last_refill_s) * self._link.per_s
+        self._tokens = min(self._tokens + new_tokens, self._max_tokens)
+        self._last_refill_s = now_s

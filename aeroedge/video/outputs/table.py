@@ -1,4 +1,4 @@
-"""A row for each object: its fields, as the table, the review page and the messages all give them; and the CSV file."""
+"""The CSV file with a row for each object. The review page and the UDP messages have the same fields."""
 
 import codecs
 import csv
@@ -12,9 +12,12 @@ from aeroedge.core.results import FoundObject
 from aeroedge.video.outputs.object_file import ObjectFile
 
 FORMAT_VERSION = 1
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-class Row(NamedTuple):
+class ObjectRow(NamedTuple):
+    """The names and the order of the fields are the stored format. New ones go at the end."""
+
     id: int
     class_name: str
     confidence: float
@@ -28,27 +31,24 @@ class Row(NamedTuple):
     longitude: float | None
     speed_m_s: float | None
     format_version: int = FORMAT_VERSION
-    error_m: float | None = None  # last, so that the other columns stay where they were
+    error_m: float | None = None
 
     @classmethod
-    def of(cls, one: FoundObject) -> "Row":
-        unix_time_s = one.first.unix_time_s
+    def of(cls, obj: FoundObject) -> "ObjectRow":
         return cls(
-            id=one.id,
-            class_name=one.class_name,
-            confidence=round(one.confidence, 3),
-            source=one.best.source,
-            frame=one.best.frame,
-            first_time_s=_rounded(one.first.time_s, 2),
-            last_time_s=_rounded(one.last.time_s, 2),
-            first_time_utc=f"{datetime.fromtimestamp(unix_time_s, timezone.utc):%Y-%m-%dT%H:%M:%SZ}"
-            if unix_time_s
-            else None,
-            frames=one.frames,
-            latitude=_rounded(one.latitude, 7),
-            longitude=_rounded(one.longitude, 7),
-            error_m=_rounded(one.error_m, 1),
-            speed_m_s=_rounded(one.speed_m_s, 1),
+            id=obj.id,
+            class_name=obj.class_name,
+            confidence=round(obj.confidence, 3),
+            source=obj.best.source,
+            frame=obj.best.frame,
+            first_time_s=_rounded(obj.first.time_s, 2),
+            last_time_s=_rounded(obj.last.time_s, 2),
+            first_time_utc=_iso_time(obj.first.unix_time_s),
+            frames=obj.frames,
+            latitude=_rounded(obj.latitude, 7),
+            longitude=_rounded(obj.longitude, 7),
+            speed_m_s=_rounded(obj.speed_m_s, 1),
+            error_m=_rounded(obj.error_m, 1),
         )
 
 
@@ -56,19 +56,29 @@ def _rounded(value: float | None, digits: int) -> float | None:
     return None if value is None else round(value, digits)
 
 
+def _iso_time(unix_time_s: float | None) -> str | None:
+    if not unix_time_s:
+        return None
+    return datetime.fromtimestamp(unix_time_s, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
 class CsvWriter(ObjectFile):
     def __init__(self, path: Path) -> None:
-        super().__init__(path, codecs.BOM_UTF8 + _line(Row._fields), b"")  # Excel knows UTF-8 only by its mark
+        # Excel reads a file as UTF-8 only if it starts with a byte order mark.
+        super().__init__(path, header=codecs.BOM_UTF8 + _csv_line(ObjectRow._fields))
 
-    def entry(self, one: FoundObject) -> bytes:
-        return _line(Row.of(one))
+    def entry(self, obj: FoundObject) -> bytes:
+        return _csv_line(ObjectRow.of(obj))
 
 
-def _line(cells: Iterable[object]) -> bytes:
-    csv.writer(text := io.StringIO()).writerow(map(_as_text, cells))
+def _csv_line(cells: Iterable[object]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerow(_escape_formula(cell) for cell in cells)
     return text.getvalue().encode()
 
 
-def _as_text(cell: object) -> object:
+def _escape_formula(cell: object) -> object:
     """A spreadsheet would run a class's or a file's name that begins like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    if isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS):
+        return f"'{cell}"
+    return cell

@@ -1,4 +1,4 @@
-"""What both video encoders need: one size for all pictures, and times that move on."""
+"""What both video encoders need: one size for all pictures, and time stamps that always increase."""
 
 from fractions import Fraction
 
@@ -7,30 +7,36 @@ import numpy as np
 from aeroedge.core.errors import require
 from aeroedge.core.letterbox import fit
 
-TICKS_PER_S = 90000
-_SLIDES_PER_S = Fraction(5)  # for images, which have no time of their own
+TICKS_PER_S = 90000  # MPEG's clock
+_MIN_STEP_TICKS = TICKS_PER_S // 1000  # muxers refuse time that stands still, and Matroska counts in milliseconds
+_SLIDESHOW_FPS = Fraction(5)  # for images, which have no time of their own
 
 
 class VideoTimeline:
-    """Gives each picture the first one's size, and a time in ticks. Muxers refuse time that stands still."""
-
     def __init__(self, fps: Fraction | None) -> None:
-        self.rate, self.count = fps or _SLIDES_PER_S, 0
-        self._size_hw, self._ticks = (0, 0), -TICKS_PER_S
+        self.fps = fps or _SLIDESHOW_FPS
+        self.frame_count = 0
+        self._size_hw = (0, 0)
+        self._last_pts = -TICKS_PER_S  # far enough back not to delay the first frame
 
-    def place(self, image: np.ndarray, time_s: float | None) -> tuple[np.ndarray, int]:
-        if not self.count:
-            height, width = (side + side % 2 for side in image.shape[:2])  # 4:2:0 needs even sides
-            self._size_hw = height, width
-        wanted = round((self.count / self.rate if time_s is None else time_s) * TICKS_PER_S)
-        self._ticks, self.count = max(wanted, self._ticks + TICKS_PER_S // 1000), self.count + 1
-        return _fitted(image, self._size_hw), self._ticks
+    def add(self, image: np.ndarray, time_s: float | None) -> tuple[np.ndarray, int]:
+        """The picture at the first one's size, and its time stamp in ticks. With no `time_s`, it follows at `fps`."""
+        if self.frame_count == 0:
+            height, width = image.shape[:2]
+            self._size_hw = (height + height % 2, width + width % 2)  # 4:2:0 needs even sides
+        due_s = self.frame_count / self.fps if time_s is None else time_s
+        pts = max(round(due_s * TICKS_PER_S), self._last_pts + _MIN_STEP_TICKS)
+        self._last_pts = pts
+        self.frame_count += 1
+        return _letterboxed(image, self._size_hw), pts
 
 
-def _fitted(image: np.ndarray, size_hw: tuple[int, int]) -> np.ndarray:
+def _letterboxed(image: np.ndarray, size_hw: tuple[int, int]) -> np.ndarray:
     if image.shape[:2] == size_hw:
         return image
-    _, (height, width), top, left = fit(image.shape[:2], size_hw)
+    letterbox = fit(image.shape[:2], size_hw)
+    height, width = letterbox.content_hw
+    resized = require("cv2", "opencv").resize(image, (width, height))
     canvas = np.zeros((*size_hw, 3), np.uint8)
-    canvas[top : top + height, left : left + width] = require("cv2", "opencv").resize(image, (width, height))
+    canvas[letterbox.top : letterbox.top + height, letterbox.left : letterbox.left + width] = resized
     return canvas

@@ -22,13 +22,13 @@ def check_video_name(path: Path) -> None:
 
 
 class AnnotatedVideo(Writer):
-    """`target` is a new file, or the text rtp://HOST:PORT."""
+    """`target` is a new file, or the text rtp://HOST:PORT. Cameras and RTP use GStreamer, and files FFmpeg."""
 
     needs_frame = True
 
-    def __init__(self, target: Path | str, fps: Fraction | None, kbit_per_s: int | None, of_camera: bool) -> None:
+    def __init__(self, target: Path | str, *, fps: Fraction | None, kbit_per_s: int | None, is_camera: bool) -> None:
         self._encoder: GstreamerEncoder | FfmpegEncoder
-        if of_camera or isinstance(target, str):
+        if is_camera or isinstance(target, str):
             self._encoder = GstreamerEncoder(target, kbit_per_s)
         else:
             from aeroedge.video.outputs import ffmpeg_encoder  # slow to load

@@ -19,9 +19,14 @@ if TYPE_CHECKING:
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 MAX_PIXELS = 178_000_000  # Pillow's own limit; the largest survey cameras have 150 million
-_LEAST_PEAK_OF_16_BITS = 1 << 14  # a colour picture that stays below this holds a sensor's raw 10 to 14 bits
-_JPEG_START = b"\xff\xd8"
+MAX_FILES_NAMED = 5  # in one message
+# What Pillow raises for a damaged header.
 HEADER_ERRORS = (OSError, SyntaxError, ValueError, TypeError, LookupError, ArithmeticError, struct.error)
+
+_MIN_PEAK_OF_16_BITS = 1 << 14  # a colour picture that stays below this holds a sensor's raw 10 to 14 bits
+_JPEG_START = b"\xff\xd8"
+_JPEG_END = b"\xff\xd9"
+_JPEG_START_OF_SCAN = 0xDA
 
 
 def is_image(path: Path) -> bool:
@@ -29,26 +34,25 @@ def is_image(path: Path) -> bool:
 
 
 def is_photo(frame: Frame) -> bool:
-    """Whether it came from an image file. Frames of some videos have no time either."""
+    """Whether it came from an image file. The suffix is checked because frames of some videos have no time either."""
     return frame.time_s is None and is_image(Path(frame.source or ""))
 
 
 def unreadable(paths: Sequence[Path]) -> InputError:
-    more = f" and {len(paths) - 5} more" if len(paths) > 5 else ""
-    return InputError(
-        f"Cannot read {', '.join(map(str, paths[:5]))}{more}: cut off, damaged or not an image. "
-        "Copy it again, or remove it."
-    )
+    names = ", ".join(str(path) for path in paths[:MAX_FILES_NAMED])
+    if len(paths) > MAX_FILES_NAMED:
+        names += f" and {len(paths) - MAX_FILES_NAMED} more"
+    return InputError(f"Cannot read {names}: cut off, damaged or not an image. Copy it again, or remove it.")
 
 
 @contextmanager
 def opened(path: Path) -> Iterator["Image"]:
-    """Only its header is read, so one that is too large is refused at once."""
+    """The image in Pillow. Only its header is read, so one that is too large is refused before it takes any memory."""
     from PIL import Image
 
     too_large = InputError(f"{path} has over {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} a side. Cut it into parts.")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of large images, and of odd tags
+        warnings.simplefilter("ignore")  # Pillow warns of large images, and of odd tags
         try:
             with Image.open(path) as image:
                 if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
@@ -59,43 +63,61 @@ def opened(path: Path) -> Iterator["Image"]:
 
 
 def read_image(path: Path) -> np.ndarray | None:
-    """Upright 8-bit BGR, or None if the file is damaged."""
+    """Upright 8-bit BGR, or None if the file is damaged. Raises InputError if it is too large."""
     cv2 = require("cv2", "opencv")
-    with suppress(*HEADER_ERRORS, EOFError), opened(path) as header:  # OpenCV reads kinds of TIFF that Pillow does not
-        _say_if_a_stack(path, header)
+    # A header that Pillow cannot read is no reason to stop: OpenCV reads more kinds of TIFF.
+    with suppress(*HEADER_ERRORS, EOFError), opened(path) as header:
+        _warn_if_multi_page(path, header)
     try:
         data = path.read_bytes()
-        if data.startswith(_JPEG_START):
-            return None if _is_cut_off_jpeg(data) else cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
-        image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH)
+        is_jpeg = data.startswith(_JPEG_START)
+        if is_jpeg and _is_cut_off_jpeg(data):
+            return None
+        flags = cv2.IMREAD_COLOR if is_jpeg else cv2.IMREAD_ANYCOLOR | cv2.IMREAD_ANYDEPTH
+        image = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     except (OSError, cv2.error):
         return None
     if image is None:
         return None
-    image = image if image.dtype == np.uint8 else _to_8_bits(image)
-    return cv2.cvtColor(image, cv2.COLOR_GRAY2BGR) if image.ndim == 2 else image
+    if image.dtype != np.uint8:
+        image = _to_8_bits(image)
+    if image.ndim == 2:
+        image = cv2.cvtColor(image, cv2.COLOR_GRAY2BGR)
+    return image
 
 
 def _to_8_bits(image: np.ndarray) -> np.ndarray:
-    if image.ndim == 3 and (image == image[..., :1]).all():  # grey, saved as colour
+    """True 16-bit colour keeps its high byte. Anything else is a sensor's raw levels, and is stretched."""
+    is_grey_saved_as_colour = image.ndim == 3 and (image == image[..., :1]).all()
+    if is_grey_saved_as_colour:
         image = image[..., 0]
-    if image.ndim == 3 and image.dtype == np.uint16 and image.max() >= _LEAST_PEAK_OF_16_BITS:
+    is_16_bit_colour = image.ndim == 3 and image.dtype == np.uint16 and image.max() >= _MIN_PEAK_OF_16_BITS
+    if is_16_bit_colour:
         return (image >> 8).astype(np.uint8)
     return Stretcher()(image)
 
 
-def _say_if_a_stack(path: Path, header: "Image") -> None:
-    """Further pictures of another size are previews."""
-    if header.format in ("TIFF", "WEBP", "PNG") and getattr(header, "is_animated", False):
-        first_size = header.size
-        header.seek(1)
-        if header.size == first_size:
-            warn(f"{path} holds several pictures, and only the first is read. Save each as a file of its own.")
+def _warn_if_multi_page(path: Path, header: "Image") -> None:
+    has_more_pages = header.format in ("TIFF", "WEBP", "PNG") and getattr(header, "is_animated", False)
+    if not has_more_pages:
+        return
+    first_size = header.size
+    header.seek(1)
+    if header.size == first_size:  # a page of another size is a preview
+        warn(f"{path} holds several pictures, and only the first is read. Save each as a file of its own.")
 
 
 def _is_cut_off_jpeg(data: bytes) -> bool:
-    """OpenCV 4, which JetPack has, fills in the missing part and says nothing."""
-    at = 2
-    while data[at : at + 1] == b"\xff" and data[at + 1 : at + 2] not in b"\xda\xff":
-        at += 2 + int.from_bytes(data[at + 2 : at + 4], "big")  # past a header: its thumbnail has an end marker too
-    return data.rfind(b"\xff\xd9") < at
+    """OpenCV 4, which JetPack has, fills in the missing part and says nothing.
+
+    The end marker must come after the header segments, since a thumbnail within one has an end marker too.
+    """
+    offset = len(_JPEG_START)
+    # A segment is 0xFF, a marker byte, and a two-byte length that counts itself. A second 0xFF is padding.
+    while offset + 1 < len(data) and data[offset] == 0xFF:
+        marker = data[offset + 1]
+        if marker in (_JPEG_START_OF_SCAN, 0xFF):
+            break
+        length = int.from_bytes(data[offset + 2 : offset + 4], "big")
+        offset += 2 + length
+    return data.rfind(_JPEG_END) < offset

@@ -10,16 +10,28 @@ from aeroedge.core.errors import InputError
 from aeroedge.core.frame import Frame
 from aeroedge.core.redaction import shown
 from aeroedge.video.addresses import is_camera
-from aeroedge.video.sources.folders import CONVERT_IT, files_under, images_among, is_other_picture, no_images_error
-from aeroedge.video.sources.images import is_image, read_image, unreadable
+from aeroedge.video.sources.folders import (
+    CONVERSION_ADVICE,
+    files_under,
+    images_among,
+    is_unsupported_image,
+    no_images_error,
+)
+from aeroedge.video.sources.images import MAX_FILES_NAMED, is_image, read_image, unreadable
 from aeroedge.video.sources.sampling import spread
 
 if TYPE_CHECKING:
     from aeroedge.video.sources.live import LiveSource
 
+_TEXT_SUFFIXES = (".yaml", ".yml", ".json", ".xml", ".txt")
+_SOURCE_ADVICE = "Give an image, a folder of images or a video file."
+
 
 class FrameSource(Protocol):
-    """It may be read more than once. If part of it is damaged, the good frames come first and then an InputError."""
+    """Frames from files. It may be read more than once.
+
+    If part of it is damaged, it yields all the good frames and then raises an InputError.
+    """
 
     @property
     def files(self) -> tuple[Path, ...]: ...
@@ -49,21 +61,22 @@ def open_files(path: str | Path) -> FrameSource:
     path = Path(path)
     if path.is_dir():
         files = files_under(path)
-        if images := images_among(files, path):
-            return Images(tuple(images))
-        raise no_images_error(files, path)
+        images = images_among(files, path)
+        if not images:
+            raise no_images_error(files, path)
+        return Images(tuple(images))
     if not path.is_file():
-        remedy = "Put gst: before a GStreamer pipeline." if " ! " in str(path) else ""
-        raise InputError(
-            f"{shown(str(path))} is not a file or a folder. "
-            + (remedy or "Give an image, a folder of images or a video file.")
-        )
+        looks_like_a_pipeline = " ! " in str(path)
+        advice = "Put gst: before a GStreamer pipeline." if looks_like_a_pipeline else _SOURCE_ADVICE
+        raise InputError(f"{shown(str(path))} is not a file or a folder. {advice}")
     if is_image(path):
         return Images((path,))
-    if is_other_picture(path) and path.suffix.lower() != ".gif":
-        raise InputError(f"{path} is a {path.suffix[1:].upper()} picture, and those are not read. {CONVERT_IT}.")
-    if path.suffix.lower() in (".yaml", ".yml", ".json", ".xml", ".txt"):
-        raise InputError(f"{path} is text, and pictures are needed. Give an image, a folder of images or a video file.")
+
+    suffix = path.suffix.lower()
+    if is_unsupported_image(path) and suffix != ".gif":  # a GIF is read as a video
+        raise InputError(f"{path} is a {suffix[1:].upper()} picture, and those are not read. {CONVERSION_ADVICE}.")
+    if suffix in _TEXT_SUFFIXES:
+        raise InputError(f"{path} is text, and pictures are needed. {_SOURCE_ADVICE}")
     from aeroedge.video.sources.video_file import open_video
 
     return open_video(path)
@@ -71,6 +84,8 @@ def open_files(path: str | Path) -> FrameSource:
 
 @dataclass(frozen=True)
 class Images:
+    """Image files as a FrameSource."""
+
     files: tuple[Path, ...]
     fps = None
 
@@ -78,19 +93,24 @@ class Images:
         return len(self.files)
 
     def sample(self, count: int) -> "Images":
-        return Images(tuple(self.files[position] for position in spread(len(self), count)))
+        return Images(tuple(self.files[index] for index in spread(len(self), count)))
 
     def __iter__(self) -> Iterator[Frame]:
-        broken, faults = [], []
+        damaged = []
+        size_errors = []
         for index, path in enumerate(self.files):
             try:
                 image = read_image(path)
             except InputError as too_large:
-                faults.append(too_large)
+                size_errors.append(too_large)
                 continue
             if image is None:
-                broken.append(path)
+                damaged.append(path)
             else:
                 yield Frame((image,), index=index, source=str(path))
-        if faults := [*faults[:5], *([unreadable(broken)] if broken else [])]:
-            raise InputError("\n".join(map(str, faults)))
+
+        errors = size_errors[:MAX_FILES_NAMED]
+        if damaged:
+            errors.append(unreadable(damaged))
+        if errors:
+            raise InputError("\n".join(str(error) for error in errors))

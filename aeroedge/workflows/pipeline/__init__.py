@@ -1,1 +1,1 @@
-"""From sources to outputs: detecting, tracking, placing and writing down, for one camera or several."""
+"""From sources to outputs: detecting, tracking, geolocating and writing results, for one source or several."""

@@ -1,6 +1,5 @@
 """The names that results get on disk, and whether those may be written."""
 
-import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -9,14 +8,14 @@ from pathlib import Path
 from aeroedge.core import overwriting
 from aeroedge.core.frame import Frame
 from aeroedge.flight.logs.subtitles import subtitles_beside
-from aeroedge.video.outputs.review.writer import CROPS, PAGE
+from aeroedge.video.outputs.review.writer import CROPS_FOLDER, PAGE_FILE
 from aeroedge.video.sources.folders import files_under
 from aeroedge.video.sources.images import is_photo
-from aeroedge.workflows.pipeline.destinations import FOLDERS, Destination
+from aeroedge.workflows.pipeline.destinations import Destination
 from aeroedge.workflows.pipeline.feed import Feed
 from aeroedge.workflows.pipeline.plan import Plan
 
-_KINDS = {
+_FILE_KINDS = {  # by kind of destination
     "jsonl": overwriting.JSON_LINES,
     "csv": overwriting.OBJECTS,
     "geojson": overwriting.MAP,
@@ -25,72 +24,106 @@ _KINDS = {
 
 
 def on_disk(destinations: Iterable[Destination]) -> list[tuple[Destination, Path]]:
-    return [(one, one.target) for one in destinations if isinstance(one.target, Path)]
+    """Those that are files or folders, each with its path."""
+    return [(destination, destination.target) for destination in destinations if isinstance(destination.target, Path)]
+
+
+def crops_in(review_folder: Path) -> list[Path]:
+    return [path for path in (review_folder / CROPS_FOLDER).glob("*.jpg") if path.stem.isdecimal()]
 
 
 class PictureNames:
-    """A photo's copy has the photo's place under its source. A video's frames are named after it, and numbered."""
+    """Where one feed's annotated pictures go, within the output folder.
+
+    A photo's copy keeps the photo's path under its source. A video's frames get the feed's name and a number.
+    """
 
     def __init__(self, feed: Feed, is_one_of_several: bool) -> None:
+        self._feed = feed
+        is_lone_camera = feed.footage is None and not is_one_of_several
+        self._frame_prefix = "frame" if is_lone_camera else feed.name
+
         source = Path(feed.source)
-        self._feed, self._stem = feed, feed.name if feed.files or is_one_of_several else "frame"
-        is_folder = bool(feed.files) and source.is_dir()
-        self._root = source if is_folder else source.parent
-        self._within = Path(feed.name if is_folder and is_one_of_several else "")
+        is_folder = feed.footage is not None and source.is_dir()
+        self._source_folder = source if is_folder else source.parent
+        # Two folders may hold photos of the same name.
+        self._subfolder = Path(feed.name) if is_folder and is_one_of_several else Path()
 
     def __call__(self, frame: Frame) -> Path:
-        return (
-            self._of_photo(Path(str(frame.source))) if is_photo(frame) else Path(f"{self._stem}_{frame.index:06}.jpg")
-        )
+        if is_photo(frame):
+            return self._name_of_copy(Path(str(frame.source)))
+        return Path(f"{self._frame_prefix}_{frame.index:06}.jpg")
 
-    def _of_photo(self, photo: Path) -> Path:
-        return self._within / photo.relative_to(self._root)
+    def paths_to_check(self, output_folder: Path) -> list[Path]:
+        """Every photo's copy; or, of a video's frames, those that are in the folder already."""
+        footage = self._feed.footage
+        if footage is not None and not self._feed.is_video:
+            return [output_folder / self._name_of_copy(photo) for photo in footage.files]
+        frame_name = re.compile(re.escape(self._frame_prefix) + r"_\d{6,}\.jpg", re.IGNORECASE)
+        return [path for path in output_folder.glob("*") if frame_name.fullmatch(path.name)]
 
-    def planned(self, folder: Path) -> list[Path]:
-        """Every photo's copy; or, of a video's frames, those that are there already."""
-        if self._feed.files and not self._feed.is_video:
-            return [folder / self._of_photo(photo) for photo in self._feed.files.files]
-        name = re.compile(rf"{re.escape(self._stem)}_\d{{6,}}\.jpg", re.I)
-        return [path for path in folder.glob("*") if name.fullmatch(path.name)]
-
-
-def crops_in(review: Path) -> list[Path]:
-    return [path for path in (review / CROPS).glob("*.jpg") if path.stem.isdecimal()]
+    def _name_of_copy(self, photo: Path) -> Path:
+        return self._subfolder / photo.relative_to(self._source_folder)
 
 
 def check_names(destinations: Sequence[Destination], plan: Plan, picture_names: Mapping[str, PictureNames]) -> None:
+    """Raise InputError if any file that the run would write or remove may not be."""
     outputs: list[overwriting.Output] = []
     folders = []
-    for one, path in on_disk(destinations):
-        partials = [one.partial] if plan.is_of_files else []  # a camera's results grow under their own names
-        if one.option not in FOLDERS:
-            outputs += [(file, _KINDS[one.option]) for file in (path, *partials)]
+    for destination, path in on_disk(destinations):
+        # A camera's results grow under their final names.
+        paths = [path, destination.partial_path] if plan.reads_files else [path]
+        if not destination.is_folder:
+            outputs += [(file, _FILE_KINDS[destination.kind]) for file in paths]
             continue
-        folders += [path, *partials]
-        files = [file for partial in partials if partial.is_dir() for file in files_under(partial)]
-        if one.option == "review":
-            files += [path / PAGE, *crops_in(path)]
+
+        folders += paths
+        files = []
+        if plan.reads_files and destination.partial_path.is_dir():
+            files += files_under(destination.partial_path)
+        if destination.kind == "review":
+            files += [path / PAGE_FILE, *crops_in(path)]
         else:
-            files += [file for names in picture_names.values() for file in names.planned(path)]
-        outputs += [(file, overwriting.REVIEW if file.name == PAGE else overwriting.PICTURE) for file in files]
-    sources = [file for feed in plan.feeds if feed.files for file in feed.files.files]
-    named = [file for feed in plan.feeds for file in (feed.options.engine, feed.lens_file)]
-    named += [str(address).partition("?")[0] for address in (plan.pose, plan.ground.terrain) if address]
-    named += [subtitles_beside(feed.files.files[0]) for feed in plan.feeds if feed.files]
-    overwriting.check_outputs(outputs, [*sources, *named, plan.pose], plan.replace, folders)
+            for names in picture_names.values():
+                files += names.paths_to_check(path)
+        for file in files:
+            file_kind = overwriting.REVIEW if file.name == PAGE_FILE else overwriting.PICTURE
+            outputs.append((file, file_kind))
+    overwriting.check_outputs(outputs, _inputs_of(plan), plan.replace, folders)
+
+
+def _inputs_of(plan: Plan) -> list[str | Path | None]:
+    """All that the run may read. `check_outputs` ignores any that is not a file."""
+    inputs: list[str | Path | None] = [plan.pose]
+    for address in (plan.pose, plan.ground.terrain):
+        if address:
+            path, _, _settings = str(address).partition("?")
+            inputs.append(path)
+    for feed in plan.feeds:
+        inputs += [feed.detector_options.engine, feed.camera_file]
+        if feed.footage is not None:
+            inputs += feed.footage.files
+            inputs.append(subtitles_beside(feed.footage.files[0]))
+    return inputs
 
 
 def with_free_names(destinations: Sequence[Destination]) -> list[Destination]:
-    """All get one number if any exists: a service that restarts must not overwrite the flight so far."""
-    named, numbers = list(destinations), itertools.count(2)
-    while any(any(path.iterdir()) if path.is_dir() else path.exists() for _, path in on_disk(named)):
-        number = next(numbers)
-        named = [_numbered(one, number) for one in destinations]
-    return named
+    """If any name is taken, all get the same number: a service that restarts must not overwrite the flight so far."""
+    candidates = list(destinations)
+    number = 1
+    while any(_is_taken(path) for _, path in on_disk(candidates)):
+        number += 1
+        candidates = [_numbered(destination, number) for destination in destinations]
+    return candidates
 
 
-def _numbered(one: Destination, number: int) -> Destination:
-    if isinstance(one.target, str):
-        return one
-    path = one.target.resolve()
-    return replace(one, target=path.with_stem(f"{path.stem}-{number}"))
+def _is_taken(path: Path) -> bool:
+    """An empty folder is not."""
+    return any(path.iterdir()) if path.is_dir() else path.exists()
+
+
+def _numbered(destination: Destination, number: int) -> Destination:
+    if isinstance(destination.target, str):
+        return destination
+    path = destination.target.resolve()
+    return replace(destination, target=path.with_stem(f"{path.stem}-{number}"))

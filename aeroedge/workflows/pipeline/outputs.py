@@ -1,10 +1,11 @@
-"""The one stack of outputs. Each has a writer on a thread of its own, and grows as the frames come.
+"""All of a run's outputs. Each has a writer on a thread of its own, and grows as the frames come.
 
-From a camera they grow under their own names. From files they grow under partial names, and take their own when the
+From a camera they grow under their final names. From files they grow under partial names, and are renamed when the
 job is complete, so that neither an earlier result nor the work so far is ever lost.
 """
 
 import shutil
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from aeroedge.core.notices import warn
 from aeroedge.core.redaction import shown
 from aeroedge.core.results import Result
 from aeroedge.flight.pose_address import PoseAddress
-from aeroedge.video.outputs.background import Background, Writer
+from aeroedge.video.outputs.background import Writer, WriterThread
 from aeroedge.video.outputs.geojson import GeoJsonWriter
 from aeroedge.video.outputs.lines import LinesFile, LinesPipe
 from aeroedge.video.outputs.pictures import AnnotatedPictures
@@ -23,146 +24,194 @@ from aeroedge.video.outputs.sender import Link, Sender, UdpLink
 from aeroedge.video.outputs.table import CsvWriter
 from aeroedge.video.outputs.videos import AnnotatedVideo
 from aeroedge.video.sources.folders import files_under
-from aeroedge.workflows.pipeline.destinations import FOLDERS, MAVLINK, Destination
+from aeroedge.workflows.pipeline.destinations import MAVLINK, Destination
 from aeroedge.workflows.pipeline.names import PictureNames, check_names, crops_in, on_disk, with_free_names
 from aeroedge.workflows.pipeline.plan import Plan
 from aeroedge.workflows.pipeline.summary import Summary
 
+# By kind of destination, the writers that need nothing but a path.
+_PLAIN_WRITERS: dict[str, Callable[[Path], Writer]] = {
+    "jsonl": LinesFile,
+    "csv": CsvWriter,
+    "geojson": GeoJsonWriter,
+    "review": ReviewWriter,
+}
+
 
 class Outputs:
-    """Making one refuses whatever could not be written later. A writer starts with its first result."""
+    """The constructor refuses whatever could not be written later. Each writer starts with its first result."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._destinations = plan, list(dict.fromkeys(plan.destinations))
-        self._picture_names = {feed.name: PictureNames(feed, len(plan.feeds) > 1) for feed in plan.feeds}
-        self._replaces = plan.is_of_files or plan.replace
-        check_names(self._named(), plan, self._picture_names)
-        self.lacks_frames = False  # set it to keep the partial names
-        self._is_lossless = True
-        self._started: dict[Destination, Background] = {}
-        self._users_own: list[Background] | None = None
+        self.has_missing_frames = False  # set it to keep the partial names
+        self._plan = plan
+        self._destinations = list(dict.fromkeys(plan.destinations))  # without repeats
+        self._overwrites = plan.reads_files or plan.replace  # if not, a name that is taken gets a number
+        has_several_feeds = len(plan.feeds) > 1
+        self._picture_names = {feed.name: PictureNames(feed, has_several_feeds) for feed in plan.feeds}
+
+        self._has_started = False
+        self._is_lossless = True  # whether detection waits for a slow writer
+        self._threads: dict[Destination, WriterThread] = {}
+        self._user_threads: list[WriterThread] = []  # of Pipeline.add_writer
         self._senders: dict[Destination, Sender] = {}
-        self._held, self._writers = ExitStack(), ExitStack()
-        self._written: list[str] = []
+        self._written_paths: list[str] = []
+        self._locks_and_links = ExitStack()
+        self._open_threads = ExitStack()
+        check_names(self._with_final_names(), plan, self._picture_names)
 
     def __enter__(self) -> "Outputs":
-        with ExitStack() as held:
-            for one, path in on_disk(self._destinations) if self._plan.is_of_files else ():
-                held.enter_context(reserved(one.partial if one.option in FOLDERS else path))
-            for one in self._destinations:
-                if one.option == "send":
-                    self._senders[one] = Sender(held.enter_context(closing(self._link(one))))
-            self._held = held.pop_all()
+        with ExitStack() as stack:
+            if self._plan.reads_files:
+                for destination, path in on_disk(self._destinations):
+                    stack.enter_context(reserved(destination.partial_path if destination.is_folder else path))
+            for destination in self._destinations:
+                if destination.kind == "send":
+                    link = stack.enter_context(closing(self._open_link(destination)))
+                    self._senders[destination] = Sender(link)
+            self._locks_and_links = stack.pop_all()
         return self
 
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        with self._locks_and_links:
+            self._open_threads.close()
+            is_complete = error_type is None and not self.has_missing_frames and not self._has_failed_writer
+            for destination, path in on_disk(self._threads):
+                if self._plan.reads_files:
+                    if is_complete:
+                        _move_into_place(destination, path)
+                    else:
+                        path = destination.partial_path
+                if path.exists():
+                    self._written_paths.append(str(path))
+            if error_type and self._written_paths:
+                warn(f"Stopped early. The results so far are in {', '.join(self._written_paths)}.")
+
     def write(self, result: Result) -> None:
-        if self._users_own is None:
-            self._is_lossless, self._destinations = result.stamp.unix_time_s is None, self._named()
-            self._users_own = [self._start(type(writer).__name__, writer) for writer in self._plan.writers]
-        for one in self._destinations:
-            if one.source_name in (None, result.source_name):
-                if one not in self._started:
-                    name = "standard output" if one.target == "-" else shown(str(one.target))
-                    self._started[one] = self._start(name, self._writer(one))
-                self._started[one].offer(result)
-        for background in self._users_own:
-            background.offer(result)
+        if not self._has_started:
+            self._start(result)
+        for destination in self._destinations:
+            if destination.source_name not in (None, result.source_name):
+                continue
+            if destination not in self._threads:
+                name = "standard output" if destination.target == "-" else shown(str(destination.target))
+                self._threads[destination] = self._start_thread(name, self._open_writer(destination))
+            self._threads[destination].submit(result)
+        for thread in self._user_threads:
+            thread.submit(result)
 
     def end_source(self, name: str) -> None:
-        """Its own encoders are done with, and a run may have hundreds of sources."""
-        for one, background in list(self._started.items()):
-            if one.source_name == name:
-                background.close()
+        """Close that source's own video encoders now, since a run may have hundreds of sources."""
+        for destination, thread in list(self._threads.items()):  # a copy, since another camera may add to it
+            if destination.source_name == name:
+                thread.close()
 
     @property
-    def cannot_go_on(self) -> bool:
-        """A live camera's frames come only once, so its other outputs go on whatever happens to one."""
+    def should_stop_run(self) -> bool:
+        """A live camera's frames come only once, so its run goes on until no output has a reader."""
         if self._is_lossless:
-            return any(one.failure for one in self._backgrounds)
-        return bool(self._backgrounds) and all(one.has_no_reader for one in self._backgrounds)
+            return self._has_failed_writer
+        threads = self._all_threads
+        return len(threads) > 0 and all(thread.has_broken_pipe for thread in threads)
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        with self._held:
-            self._writers.close()
-            has_failed = error_type or self.lacks_frames or any(one.failure for one in self._backgrounds)
-            is_partial = self._plan.is_of_files and has_failed
-            for one, path in on_disk(self._started):
-                if self._plan.is_of_files and not has_failed:
-                    _give_its_name(one, path)
-                if (place := one.partial if is_partial else path).exists():
-                    self._written.append(str(place))
-            if error_type and self._written:
-                warn(f"Stopped early. The results so far are in {', '.join(self._written)}.")
-
-    def conclude(self, summary: Summary) -> list[str]:
-        """Fill in the summary's part about outputs, and give their faults."""
-        summary.written = self._written
-        summary.left_out = {one.name: one.left_out for one in self._backgrounds if one.left_out}
+    def add_to(self, summary: Summary) -> None:
+        summary.written = self._written_paths
+        summary.left_out = {thread.name: thread.left_out for thread in self._all_threads if thread.left_out}
         summary.unsent = sum(sender.unsent for sender in self._senders.values())
+
+    def errors(self) -> list[str]:
         return [
-            f"Cannot write {one.name}: {one.failure}. It lacks {one.left_out} frame(s) or its end. Check where it goes."
-            for one in self._backgrounds
-            if one.failure
+            f"Cannot write {thread.name}: {thread.failure}. "
+            f"It lacks {thread.left_out} frame(s) or its end. Check where it goes."
+            for thread in self._all_threads
+            if thread.failure
         ]
 
     @property
-    def _backgrounds(self) -> list[Background]:
-        return [*self._started.values(), *(self._users_own or ())]
+    def _all_threads(self) -> list[WriterThread]:
+        return [*self._threads.values(), *self._user_threads]
 
-    def _named(self) -> list[Destination]:
-        return self._destinations if self._replaces else with_free_names(self._destinations)
+    @property
+    def _has_failed_writer(self) -> bool:
+        return any(thread.failure for thread in self._all_threads)
 
-    def _start(self, name: str, writer: Writer) -> Background:
-        return self._writers.enter_context(closing(Background(name, writer, self._is_lossless)))
+    def _with_final_names(self) -> list[Destination]:
+        return self._destinations if self._overwrites else with_free_names(self._destinations)
 
-    def _link(self, one: Destination) -> Link:
-        assert one.rate
-        if one.target != MAVLINK:
-            return UdpLink(str(one.target), one.rate)
+    def _start(self, first_result: Result) -> None:
+        # Only a frame shows whether a source is live: a GStreamer pipeline may be reading a file.
+        is_live = first_result.stamp.unix_time_s is not None
+        self._is_lossless = not is_live
+        self._destinations = self._with_final_names()
+        self._user_threads = [self._start_thread(type(writer).__name__, writer) for writer in self._plan.writers]
+        self._has_started = True
+
+    def _start_thread(self, name: str, writer: Writer) -> WriterThread:
+        thread = WriterThread(name, writer, lossless=self._is_lossless)
+        self._open_threads.callback(thread.close)
+        return thread
+
+    def _open_link(self, destination: Destination) -> Link:
+        assert destination.rate
+        if destination.target != MAVLINK:
+            return UdpLink(str(destination.target), destination.rate)
         require("pymavlink", "flight")
         from aeroedge.flight.mavlink import StatusTexts
 
-        return StatusTexts(PoseAddress.of(str(self._plan.pose)), one.rate)
+        return StatusTexts(PoseAddress.of(str(self._plan.pose)), destination.rate)
 
-    def _writer(self, one: Destination) -> Writer:
-        if one.option == "send":
-            return self._senders[one]
-        place = one.target if isinstance(one.target, str) else self._cleared_place(one)
-        if one.option == "video":
-            files = next(feed.files for feed in self._plan.feeds if feed.name == one.source_name)
-            return AnnotatedVideo(place, files.fps if files else None, round(one.rate or 0), of_camera=not files)
-        if isinstance(place, str):
-            return LinesPipe(place)
-        if one.option == "images":
-            return AnnotatedPictures(place, self._picture_names)
-        return {"jsonl": LinesFile, "csv": CsvWriter, "geojson": GeoJsonWriter, "review": ReviewWriter}[one.option](
-            place
+    def _open_writer(self, destination: Destination) -> Writer:
+        if destination.kind == "send":
+            return self._senders[destination]
+        target = destination.target
+        if isinstance(target, Path):
+            target = destination.partial_path if self._plan.reads_files else target
+            self._make_room(destination, target)
+
+        if destination.kind == "video":
+            return self._open_video(destination, target)
+        if isinstance(target, str):
+            return LinesPipe(target)
+        if destination.kind == "images":
+            return AnnotatedPictures(target, self._picture_names)
+        return _PLAIN_WRITERS[destination.kind](target)
+
+    def _open_video(self, destination: Destination, target: Path | str) -> Writer:
+        feed = next(feed for feed in self._plan.feeds if feed.name == destination.source_name)
+        return AnnotatedVideo(
+            target,
+            fps=None if feed.footage is None else feed.footage.fps,
+            kbit_per_s=None if destination.rate is None else round(destination.rate),
+            is_camera=feed.footage is None,
         )
 
-    def _cleared_place(self, one: Destination) -> Path:
-        place = one.partial if self._plan.is_of_files else Path(one.target)
-        make_parent(place)
-        if self._replaces and place.is_file():
-            place.unlink()
-        elif self._plan.is_of_files and place.is_dir():
-            shutil.rmtree(place)
-        elif self._replaces and one.option == "review":
-            _remove_crops(place)
-        return place
+    def _make_room(self, destination: Destination, path: Path) -> None:
+        """Remove what an earlier run left where this one will write. `check_names` has found that it may go."""
+        make_parent(path)
+        if not self._overwrites:
+            return
+        if path.is_file():
+            path.unlink()
+        elif self._plan.reads_files and path.is_dir():  # the partial folder, and never the user's own
+            shutil.rmtree(path)
+        elif destination.kind == "review":
+            _remove_crops(path)
 
 
-def _remove_crops(review: Path) -> None:
-    for earlier in crops_in(review):
-        earlier.unlink()
+def _remove_crops(review_folder: Path) -> None:
+    for crop in crops_in(review_folder):
+        crop.unlink()
 
 
-def _give_its_name(one: Destination, target: Path) -> None:
-    if one.option not in FOLDERS:
-        one.partial.replace(target.resolve())
+def _move_into_place(destination: Destination, target: Path) -> None:
+    """Give a complete output its final name. A folder's files are moved one by one, so that others there stay."""
+    partial = destination.partial_path
+    if not destination.is_folder:
+        partial.replace(target.resolve())
         return
-    if one.option == "review":
+    if destination.kind == "review":
         _remove_crops(target)
-    for file in files_under(one.partial):
-        make_parent(place := target / file.relative_to(one.partial))
-        file.replace(place)
-    shutil.rmtree(one.partial)
+    for file in files_under(partial):
+        final_path = target / file.relative_to(partial)
+        make_parent(final_path)
+        file.replace(final_path)
+    shutil.rmtree(partial)

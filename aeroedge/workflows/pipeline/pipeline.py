@@ -1,10 +1,9 @@
 """The public pipeline: what a run is made of. run.py carries it out."""
 
-import itertools
+import dataclasses
 import re
 import threading
 from collections.abc import Collection, Sequence
-from dataclasses import replace as changed
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,12 +23,13 @@ from aeroedge.workflows.pipeline.run import Run
 from aeroedge.workflows.pipeline.selection import Confidence
 from aeroedge.workflows.pipeline.summary import Summary
 
+_SOURCE_NAME = re.compile(r"\w[\w .-]*")  # it becomes part of file names
 _OnFrame = TypeVar("_OnFrame", bound=FrameCallback)
 _OnObject = TypeVar("_OnObject", bound=ObjectCallback)
 
 
 class Pipeline:
-    """Sources in; tracked and placed objects out, to safe outputs and to your callbacks. See docs/pipeline.md.
+    """Detects, tracks and geolocates objects in sources, for its outputs and your callbacks. See docs/pipeline.md.
 
     The outputs named here serve all sources, and `pose` is one MAVLink link for all cameras.
     """
@@ -54,9 +54,15 @@ class Pipeline:
         destinations = parse_destinations(
             jsonl=jsonl, csv=csv, geojson=geojson, review=review, images=images, send=send
         )
-        self.stop = stop or threading.Event()  # set it, from any thread or a signal handler, to end the run well
-        ground = GroundOptions(ground_height_m, ground_error_m, terrain)
-        self._plan = Plan(destinations, replace, pose, video_start, ground)
+        # Set it, from any thread or a signal handler, to end the run with its outputs complete.
+        self.stop = threading.Event() if stop is None else stop
+        self._plan = Plan(
+            destinations=destinations,
+            replace=replace,
+            pose=pose,
+            video_start=video_start,
+            ground=GroundOptions(ground_height_m=ground_height_m, ground_error_m=ground_error_m, terrain=terrain),
+        )
 
     def add(
         self,
@@ -76,19 +82,31 @@ class Pipeline:
         video: Targets = None,
     ) -> str:
         """Search `source` with `engine`. Returns the source's name. By default video is tracked, and images are not."""
-        files, taken = None if is_camera(source) else open_files(source), {feed.name for feed in self._plan.feeds}
-        if name is None:
-            name = default_name(source, taken)
-        elif name in taken or not re.fullmatch(r"\w[\w .-]*", name):
-            raise InputError(f"A source's name must be its own, and of letters, digits and dashes. {name!r} is not.")
+        footage = None if is_camera(source) else open_files(source)
+        name = self._checked_name(name, source)
         if focus is not None:
             check_passes(focus, tile)
-        options = DetectorOptions(engine, iou, max_detections, backend, True if focus else tile)
-        lens_file = camera if isinstance(camera, str | Path) else None
-        lens = read_camera(camera) if isinstance(camera, str | Path) else camera
-        feed = Feed(name, source, files, options, classes, confidence, bool(track), lens, lens_file, focus)
-        feed.track = feed.is_video if track is None else track
-        self._plan.destinations += [changed(one, source_name=name) for one in parse_destinations(video=video)]
+            tile = True  # Focus chooses among the detector's tiles
+        camera_file = None
+        if isinstance(camera, str | Path):
+            camera_file = camera
+            camera = read_camera(camera_file)
+
+        options = DetectorOptions(engine=engine, iou=iou, max_detections=max_detections, backend=backend, tile=tile)
+        feed = Feed(
+            name=name,
+            source=source,
+            footage=footage,
+            detector_options=options,
+            classes=classes,
+            confidence=confidence,
+            focus=focus,
+            track=track,
+            camera=camera,
+            camera_file=camera_file,
+        )
+        for destination in parse_destinations(video=video):
+            self._plan.destinations.append(dataclasses.replace(destination, source_name=name))
         self._plan.feeds.append(feed)
         return name
 
@@ -112,18 +130,29 @@ class Pipeline:
         self._plan.writers.append(writer)
 
     def run(self, *, duration_s: float | None = None, progress: Progress = silent) -> Summary:
-        """Until the sources end, each has given `duration_s` of video, or `stop` is set.
+        """Run until the sources end, each has given `duration_s` of video, or `stop` is set.
 
         If part of a source is damaged, one camera or output fails, or no frame can be placed, all else is still
         written, and then an InputError says so.
         """
         self._plan.check(duration_s)
-        return Run(self._plan, self.stop, duration_s, progress).carry_out()
+        return Run(self._plan, stop=self.stop, duration_s=duration_s, progress=progress).execute()
+
+    def _checked_name(self, name: str | None, source: str | Path) -> str:
+        taken = {feed.name for feed in self._plan.feeds}
+        if name is None:
+            return default_name(source, taken)
+        if name in taken or not _SOURCE_NAME.fullmatch(name):
+            raise InputError(f"A source's name must be unique, and of letters, digits and dashes. {name!r} is not.")
+        return name
 
 
 def default_name(source: str | Path, taken: Collection[str]) -> str:
-    """A file's own name, or camera, camera-2 and so on."""
+    """A file's or folder's own name, or "camera". If that is taken, it gets -2, -3 and so on."""
     stem = "camera" if is_camera(source) else Path(source).absolute().stem
-    return next(
-        name for name in itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2))) if name not in taken
-    )
+    name = stem
+    number = 1
+    while name in taken:
+        number += 1
+        name = f"{stem}-{number}"
+    return name

@@ -13,15 +13,22 @@ from aeroedge.runtime import machine
 
 
 def ready_engine(engine: str | Path, backend: Backend | None, progress: Progress) -> str | Path:
-    """Anything but a checkpoint comes back as it is."""
+    """The cached engine folder for a checkpoint. Anything else is returned as it is."""
     checkpoint = checkpoint_path(engine)
-    if not (checkpoint and checkpoint.is_file()):
+    if checkpoint is None or not checkpoint.is_file():
         return engine
-    runs_on = backend or ("gpu" if machine.has_nvidia_gpu() else "cpu")
-    folder = machine.cache_folder() / "engines" / f"{sha256_of(checkpoint)[:12]}-{runs_on}-{VERSION}"
+    folder = _cache_folder(checkpoint, backend)
     if not (folder / MANIFEST).is_file():
         from aeroedge.compiler.build import build_engine
 
         warn(f"Building {engine} once, into {folder}. For other options, use aeroedge build-engine.")
         build_engine(engine, folder, backend=backend, progress=progress)
     return folder
+
+
+def _cache_folder(checkpoint: Path, backend: Backend | None) -> Path:
+    runs_on: str | None = backend
+    if not runs_on:
+        runs_on = "gpu" if machine.has_nvidia_gpu() else "cpu"
+    short_hash = sha256_of(checkpoint)[:12]
+    return machine.cache_folder() / "engines" / f"{short_hash}-{runs_on}-{VERSION}"

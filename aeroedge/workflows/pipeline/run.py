@@ -1,4 +1,4 @@
-"""Carrying a plan out. Files take turns; each camera has a thread, and gives its newest frame whenever it is ready."""
+"""Carrying a plan out. Files are read one after another; several cameras each get a thread."""
 
 import itertools
 import threading
@@ -6,9 +6,10 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 
 from aeroedge.core.boxes import ious
 from aeroedge.core.detections import Detections
@@ -23,7 +24,9 @@ from aeroedge.flight.photos import is_dji_photo
 from aeroedge.runtime.decode import not_finite_error
 from aeroedge.runtime.detector import Detector
 from aeroedge.tracking.ledger import Ledger
-from aeroedge.workflows.pipeline.feed import Feed, Step
+from aeroedge.tracking.sightings import WEAKEST_SHARE
+from aeroedge.workflows.pipeline.feed import Feed
+from aeroedge.workflows.pipeline.feed_runner import FeedRunner, FrameDetections
 from aeroedge.workflows.pipeline.outputs import Outputs
 from aeroedge.workflows.pipeline.plan import Plan
 from aeroedge.workflows.pipeline.ready_engine import ready_engine
@@ -33,158 +36,237 @@ from aeroedge.workflows.pipeline.summary import Summary
 _SAME_OBJECT_IOU = 0.5
 
 
-@dataclass
-class _Lane:
-    """A feed, with all that has been opened for it."""
-
-    feed: Feed
-    detector: Detector
-    selection: Selection
-    locator: Locator | None
-    ledger: Ledger
-
-
 class Run:
-    def __init__(self, plan: Plan, stop: threading.Event, duration_s: float | None, progress: Progress) -> None:
-        self._plan, self._stop, self._duration_s, self._progress = plan, stop, duration_s, progress
-        self._outputs, self._summary, self._ids = Outputs(plan), Summary(), itertools.count(1)
-        self._total_frames = sum(len(feed.files or ()) for feed in plan.feeds) or None
-        self._detectors: dict[object, Detector] = {}
-        self._turn = threading.Lock()  # callbacks and outputs see one frame at a time
+    def __init__(self, plan: Plan, *, stop: threading.Event, duration_s: float | None, progress: Progress) -> None:
+        self._plan = plan
+        self._stop = stop
+        self._duration_s = duration_s
+        self._progress = progress
+        self._outputs = Outputs(plan)
+        self._summary = Summary()
+        self._object_ids = itertools.count(1)
+        self._detectors: dict[object, Detector] = {}  # by all that two feeds must agree on to share one
+        self._resources = ExitStack()
+        self._publish_lock = threading.Lock()  # callbacks and outputs see one frame at a time
+        frame_counts = [len(feed.footage) for feed in plan.feeds if feed.footage is not None]
+        self._total_frames = sum(frame_counts) if frame_counts else None
 
-    def carry_out(self) -> Summary:
-        with ExitStack() as owner:
-            owner.enter_context(self._outputs)
-            lanes = [self._open(owner, feed) for feed in self._plan.feeds]
-            started = time.perf_counter()
-            if self._plan.is_of_files or len(lanes) == 1:
-                for lane in itertools.takewhile(lambda _: not self._must_end(), lanes):
-                    self._follow(lane)
+    def execute(self) -> Summary:
+        with self._resources:
+            self._resources.enter_context(self._outputs)
+            runners = [self._open_feed(feed) for feed in self._plan.feeds]
+            started_s = time.perf_counter()
+            if self._plan.reads_files or len(runners) == 1:
+                self._run_in_sequence(runners)
             else:
-                self._follow_side_by_side(lanes)
-            self._outputs.lacks_frames = any(lane.feed.failed_frames for lane in lanes)
-        self._summary.elapsed_s = time.perf_counter() - started
-        return self._concluded(lanes)
+                self._run_in_parallel(runners)
+            self._outputs.has_missing_frames = any(runner.failed_frames for runner in runners)
+        self._summary.elapsed_s = time.perf_counter() - started_s
+        self._complete_summary(runners)
+        self._raise_any_errors(runners)
+        return self._summary
 
-    def _open(self, owner: ExitStack, feed: Feed) -> _Lane:
-        feed, plan, options = replace(feed, faults=[], failed_frames=[]), self._plan, feed.options
-        locator = None
-        if plan.must_place(feed):
-            locator = Locator(plan.pose, feed.lens, video_start=plan.video_start, **plan.ground._asdict())
-            owner.enter_context(locator)
-        elif plan.gives_objects and not feed.is_video:
-            locator = _locator_of_photos(feed)
+    # Opening
+
+    def _open_feed(self, feed: Feed) -> FeedRunner:
+        locator = self._open_locator(feed)
+        options = feed.detector_options
         engine = ready_engine(options.engine, options.backend, self._progress)
         head = EngineFolder.open(engine).manifest.contract.head
         selection = Selection(head, feed.classes, feed.confidence)
-        # Files that take turns share a detector. Cameras do not, so that neither waits for the other's frame.
-        key = options, (threshold := feed.detector_threshold(selection)), None if feed.files else feed.name
+        return FeedRunner(
+            feed=feed,
+            detector=self._open_detector(feed, engine, selection),
+            selection=selection,
+            locator=locator,
+            ledger=Ledger(feed.name, head.class_names, self._object_ids, self._plan.needs_crops),
+            object_ids=self._object_ids,
+            shows_tracks=feed.wants_track_ids or self._plan.reports_objects,
+        )
+
+    def _open_locator(self, feed: Feed) -> Locator | None:
+        plan = self._plan
+        if plan.needs_positions(feed):
+            locator = Locator(plan.pose, feed.camera, video_start=plan.video_start, **plan.ground._asdict())
+            self._resources.enter_context(locator)
+            return locator
+        # A table or a review of DJI photos gets their positions without being asked, if pyproj is installed.
+        if plan.reports_objects and _is_dji_photos(feed) and find_spec("pyproj"):
+            return Locator()
+        return None
+
+    def _open_detector(self, feed: Feed, engine: str | Path, selection: Selection) -> Detector:
+        options = feed.detector_options
+        threshold = selection.lowest_threshold
+        if feed.is_tracked:
+            threshold *= WEAKEST_SHARE  # the tracker uses low-confidence boxes too
+        # Files share a detector, since they run in turn. Cameras do not, so that none waits for another's frame.
+        camera_name = feed.name if feed.footage is None else None
+        key = (options, threshold, camera_name)
         if key not in self._detectors:
-            chosen = {name: value for name, value in vars(options).items() if name != "engine"}
-            self._detectors[key] = owner.enter_context(Detector(engine, confidence=threshold, **chosen))
-        ledger = Ledger(feed.name, head.class_names, self._ids, plan.keeps_crops)
-        return _Lane(feed, self._detectors[key], selection, locator, ledger)
+            detector = Detector(
+                engine,
+                confidence=threshold,
+                iou=options.iou,
+                max_detections=options.max_detections,
+                backend=options.backend,
+                tile=options.tile,
+            )
+            self._detectors[key] = self._resources.enter_context(detector)
+        return self._detectors[key]
 
-    def _must_end(self) -> bool:
-        return self._stop.is_set() or self._outputs.cannot_go_on
+    # Running
 
-    def _follow(self, lane: _Lane, has_others_beside: bool = False) -> None:
-        shows_tracks = lane.feed.track or self._plan.gives_objects
-        parts = lane.detector, lane.selection, lane.locator, self._ids
-        with closing(lane.feed.steps(*parts, shows_tracks, self._stop, self._duration_s)) as steps:
-            for step in self._until_it_fails(lane, steps) if has_others_beside else steps:
-                with self._turn:
-                    self._hand_on(lane, step)
-                if self._must_end():
+    def _should_stop(self) -> bool:
+        return self._stop.is_set() or self._outputs.should_stop_run
+
+    def _run_in_sequence(self, runners: Sequence[FeedRunner]) -> None:
+        for runner in runners:
+            if self._should_stop():
+                break
+            self._run_feed(runner, may_fail_alone=False)
+
+    def _run_in_parallel(self, runners: Sequence[FeedRunner]) -> None:
+        def run_camera(runner: FeedRunner) -> None:
+            with _set_on_error(self._stop):
+                self._run_feed(runner, may_fail_alone=True)
+
+        # The pool waits for its threads on exit, so Ctrl-C in this thread must stop them first.
+        with ThreadPoolExecutor(len(runners), thread_name_prefix="aeroedge-source") as pool, _set_on_error(self._stop):
+            futures = [pool.submit(run_camera, runner) for runner in runners]
+            for future in futures:
+                future.result()
+
+    def _run_feed(self, runner: FeedRunner, *, may_fail_alone: bool) -> None:
+        with closing(runner.detections(self._stop, self._duration_s)) as generator:
+            detections = _until_failure(runner, generator) if may_fail_alone else generator
+            for detected in detections:
+                with self._publish_lock:
+                    self._publish(runner, detected)
+                if self._should_stop():
                     break
-        with self._turn:
-            self._say_gone(lane.ledger.take_gone())
-        self._outputs.end_source(lane.feed.name)
+        with self._publish_lock:
+            self._announce_gone(runner.ledger.take_gone())
+        self._outputs.end_source(runner.feed.name)
 
-    def _until_it_fails(self, lane: _Lane, steps: Iterator[Step]) -> Iterator[Step]:
-        """The other cameras' frames come only once, so they go on. An error in a callback is not caught here."""
-        try:
-            yield from steps
-        except AeroEdgeError as error:
-            warn(f"{lane.feed.name} has stopped. {error}")
-            lane.feed.faults.append(str(error))
-
-    def _follow_side_by_side(self, lanes: Sequence[_Lane]) -> None:
-        def follow(lane: _Lane) -> None:
-            try:
-                self._follow(lane, has_others_beside=True)
-            except BaseException:
-                self._stop.set()
-                raise
-
-        with ThreadPoolExecutor(len(lanes), "aeroedge-source") as threads:
-            try:
-                for done in [threads.submit(follow, lane) for lane in lanes]:
-                    done.result()
-            except BaseException:
-                self._stop.set()
-                raise
-
-    def _hand_on(self, lane: _Lane, step: Step) -> None:
-        feed, ledger = lane.feed, lane.ledger
-        stamp = Stamp.of(step.frame, feed.lens.video_delay_s if feed.lens else 0.0)
-        result = Result(feed.name, step.frame, stamp, step.found, lane.detector.class_names)
+    def _publish(self, runner: FeedRunner, detected: FrameDetections) -> None:
+        """Pass one frame to the callbacks, the record of objects, the outputs and the summary."""
+        feed = runner.feed
+        ledger = runner.ledger
+        frame = detected.frame
+        video_delay_s = feed.camera.video_delay_s if feed.camera else 0.0
+        stamp = Stamp.of(frame, video_delay_s)
+        result = Result(
+            source_name=feed.name,
+            frame=frame,
+            stamp=stamp,
+            found=detected.found,
+            class_names=runner.detector.class_names,
+        )
         for callback in self._plan.on_frame:
-            if isinstance(found := callback(result), Detections):
-                result = replace(result, found=found)
-        objects = ledger.see(step.frame, stamp, _to_count(step, result.found), step.time_s)
-        for one, on_object in itertools.product([one for one in objects if one.frames == 1], self._plan.on_object):
-            on_object(one)
+            returned = callback(result)
+            if isinstance(returned, Detections):
+                result = replace(result, found=returned)
+
+        objects = ledger.see(frame, stamp, _boxes_to_count(detected, result.found), detected.tracker_time_s)
+        self._announce_new([obj for obj in objects if obj.frames == 1])
         self._outputs.write(replace(result, objects=objects, counts=dict(ledger.counts)))
-        self._say_gone(ledger.take_gone(step.time_s, step.open_ids))
-        self._summary.count(step.frame, result.found)
+        self._announce_gone(ledger.take_gone(detected.tracker_time_s, detected.open_track_ids))
+        self._summary.count(frame, result.found)
         self._progress("Detecting", self._summary.frames, self._total_frames)
 
-    def _say_gone(self, objects: Sequence[FoundObject]) -> None:
-        for one, callback in itertools.product(objects, self._plan.on_object_gone):
-            callback(one)
+    def _announce_new(self, objects: Sequence[FoundObject]) -> None:
+        for obj in objects:
+            for callback in self._plan.on_object:
+                callback(obj)
 
-    def _concluded(self, lanes: Sequence[_Lane]) -> Summary:
-        summary, faults = self._summary, self._outputs.conclude(self._summary)
-        summary.backend = ", ".join(dict.fromkeys(lane.detector.backend for lane in lanes))
-        for lane in lanes:
-            feed, names = lane.feed, lane.detector.class_names
-            summary.by_source[feed.name] = +Counter({names[one]: count for one, count in lane.ledger.counts.items()})
-            summary.by_class += summary.by_source[feed.name]
-            summary.tracks += lane.ledger.counts.total() if feed.is_followed else 0
-            summary.gaps += feed.gaps
-            summary.passes += feed.passes
-            summary.longest_unseen_s = max(summary.longest_unseen_s, feed.longest_unseen_s)
-            summary.failed_frames += len(feed.failed_frames)
-            faults += feed.faults
-            if lane.locator:
-                summary.unlocated_frames += lane.locator.failures
+    def _announce_gone(self, objects: Sequence[FoundObject]) -> None:
+        for obj in objects:
+            for callback in self._plan.on_object_gone:
+                callback(obj)
+
+    # Ending
+
+    def _complete_summary(self, runners: Sequence[FeedRunner]) -> None:
+        summary = self._summary
+        self._outputs.add_to(summary)
+        distinct_backends = dict.fromkeys(runner.detector.backend for runner in runners)
+        summary.backend = ", ".join(distinct_backends)
+        for runner in runners:
+            class_names = runner.detector.class_names
+            counts = runner.ledger.counts
+            by_class = Counter({class_names[class_id]: count for class_id, count in counts.items() if count > 0})
+            summary.by_source[runner.feed.name] = by_class
+            summary.by_class += by_class
+            if runner.feed.is_tracked:
+                summary.tracks += counts.total()
+            summary.gaps += runner.gaps
+            summary.passes += runner.passes
+            summary.longest_unseen_s = max(summary.longest_unseen_s, runner.longest_unseen_s)
+            summary.failed_frames += len(runner.failed_frames)
+            if runner.locator:
+                summary.unlocated_frames += runner.locator.failures
+
+    def _raise_any_errors(self, runners: Sequence[FeedRunner]) -> None:
+        """One error for all that the run carried on past, now that everything else has been written."""
+        summary = self._summary
         if summary.failed_frames and not summary.frames:
             raise not_finite_error()
+
+        errors = self._outputs.errors()
+        for runner in runners:
+            errors += runner.errors
         if summary.failed_frames:
-            faults.append(
+            errors.append(
                 f"The network gave NaN or infinity for {summary.failed_frames} frame(s), which have no results."
             )
-        if 0 < summary.frames == summary.unlocated_frames.total() and any(map(self._plan.must_place, self._plan.feeds)):
-            faults.append(f"No frame could be placed on the map: {summary.unlocated_frames.most_common(1)[0][0]}.")
-        if faults and summary.frames:
-            kept = f" Their results are in {', '.join(summary.written)}." if summary.written else ""
-            faults.append(f"{summary.frames} frame(s) were searched.{kept}")
-        if faults:
-            raise InputError("\n".join(faults))
-        return summary
+        needs_positions = any(self._plan.needs_positions(feed) for feed in self._plan.feeds)
+        no_frame_was_located = summary.frames > 0 and summary.unlocated_frames.total() == summary.frames
+        if needs_positions and no_frame_was_located:
+            commonest_cause, _ = summary.unlocated_frames.most_common(1)[0]
+            errors.append(f"No frame could be placed on the map: {commonest_cause}.")
+        if not errors:
+            return
+
+        if summary.frames:
+            work_done = f"{summary.frames} frame(s) were searched."
+            if summary.written:
+                work_done += f" Their results are in {', '.join(summary.written)}."
+            errors.append(work_done)
+        raise InputError("\n".join(errors))
 
 
-def _to_count(step: Step, found: Detections) -> Detections:
+def _is_dji_photos(feed: Feed) -> bool:
+    return feed.footage is not None and not feed.is_video and is_dji_photo(feed.footage.files[0])
+
+
+@contextmanager
+def _set_on_error(event: threading.Event) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        event.set()
+        raise
+
+
+def _until_failure(runner: FeedRunner, detections: Iterator[FrameDetections]) -> Iterator[FrameDetections]:
+    """Record one camera's error and end quietly. The other cameras' frames come only once, so they must go on.
+
+    An error in a callback is raised outside this generator, and so still ends the run.
+    """
+    try:
+        yield from detections
+    except AeroEdgeError as error:
+        warn(f"{runner.feed.name} has stopped. {error}")
+        runner.errors.append(str(error))
+
+
+def _boxes_to_count(detected: FrameDetections, after_callbacks: Detections) -> Detections:
     """Where tracks are counted but not shown, a callback that drops a box drops its track too."""
-    if step.counted is None:
-        return found
-    if found is step.found:
-        return step.counted
-    return step.counted[ious(step.counted.xyxy, found.xyxy).max(axis=1, initial=0) > _SAME_OBJECT_IOU]
-
-
-def _locator_of_photos(feed: Feed) -> Locator | None:
-    """A table or a review of DJI photos has their places without being asked to."""
-    assert feed.files
-    return Locator() if is_dji_photo(feed.files.files[0]) and find_spec("pyproj") else None
+    tracks = detected.hidden_tracks
+    if tracks is None:
+        return after_callbacks
+    if after_callbacks is detected.found:
+        return tracks
+    best_ious = ious(tracks.xyxy, after_callbacks.xyxy).max(axis=1, initial=0)
+    return tracks[best_ious > _SAME_OBJECT_IOU]

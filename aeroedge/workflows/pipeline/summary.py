@@ -1,4 +1,4 @@
-"""What a run came to."""
+"""A run's totals."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -19,21 +19,22 @@ class Summary:
     located: int = 0  # of those, the ones that have a position
     tracks: int = 0  # objects in video
     elapsed_s: float = 0.0  # decoding and writing included
-    truncated_frames: int = 0
-    dropped_frames: int = 0  # passed over for newer ones
+    truncated_frames: int = 0  # that held more objects than were returned
+    dropped_frames: int = 0  # live frames that were dropped for newer ones
     failed_frames: int = 0  # for which the network gave NaN or infinity
-    gaps: int = 0
+    gaps: int = 0  # how often a stream was lost
     unlocated_frames: Counter[str] = field(default_factory=Counter)  # by cause
-    written: list[str] = field(default_factory=list)
-    left_out: dict[str, int] = field(default_factory=dict)  # frames that an output was too slow for
+    written: list[str] = field(default_factory=list)  # the outputs' paths
+    left_out: dict[str, int] = field(default_factory=dict)  # by output: frames that it was too slow for
     passes: int = 0  # of the network, for sources with `focus`
-    longest_unseen_s: float = 0.0  # likewise: that any spot in view waited for a look
+    longest_unseen_s: float = 0.0  # with `focus`: the longest that any spot in view went unsearched
     unsent: int = 0  # objects that the link's rate had no room for
 
     def count(self, frame: Frame, found: Detections) -> None:
         self.frames += 1
         self.detections += len(found)
-        self.truncated_frames += found.truncated
+        if found.truncated:
+            self.truncated_frames += 1
         self.dropped_frames += frame.dropped
         if found.latitude is not None:
             self.located += int(np.isfinite(found.latitude).sum())
