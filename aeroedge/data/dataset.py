@@ -14,7 +14,7 @@ NO_BOXES = np.zeros((0, 4), np.float32)
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """Boxes are in the pixels of the upright image."""
+    """An image and its labels. Sizes and boxes are in pixels, after any EXIF rotation has been applied."""
 
     path: Path
     size_hw: tuple[int, int]
@@ -22,19 +22,24 @@ class Sample:
     class_id: np.ndarray  # (n,) int32
     is_crowd: np.ndarray  # (n,) bool: COCO's crowds and VOC's difficult objects, which need not be found
     ignored_xyxy: np.ndarray = field(default_factory=NO_BOXES.copy)  # (m, 4): regions where nothing counts
-    boxes_outside: int = 0  # labels that lay wholly outside the image
-    is_turned: bool = False  # by its EXIF
+    boxes_outside: int = 0  # how many labels were dropped because they lay wholly outside the image
+    has_exif_rotation: bool = False  # mirroring counts too
     xyxyxyxy: np.ndarray | None = None  # (n, 4, 2) float32, if the labels are oriented. `xyxy` then encloses them.
 
-    def keeping(self, rows: np.ndarray) -> "Sample":
-        corners = None if self.xyxyxyxy is None else self.xyxyxyxy[rows]
+    def select(self, rows: np.ndarray) -> "Sample":
+        """The same image with only these labels. `rows` is a mask or indices."""
         return replace(
-            self, xyxy=self.xyxy[rows], class_id=self.class_id[rows], is_crowd=self.is_crowd[rows], xyxyxyxy=corners
+            self,
+            xyxy=self.xyxy[rows],
+            class_id=self.class_id[rows],
+            is_crowd=self.is_crowd[rows],
+            xyxyxyxy=None if self.xyxyxyxy is None else self.xyxyxyxy[rows],
         )
 
     def read(self) -> np.ndarray:
         """(height, width, 3) uint8 BGR."""
-        if (image := read_image(self.path)) is None:
+        image = read_image(self.path)
+        if image is None:
             raise unreadable([self.path])
         if image.shape[:2] != self.size_hw:
             raise InputError(
@@ -52,31 +57,36 @@ class Dataset:
 
     @property
     def object_counts(self) -> np.ndarray:
-        """By class."""
+        """(classes,). Crowds are not counted."""
         class_ids = np.concatenate([sample.class_id[~sample.is_crowd] for sample in self.samples])
         return np.bincount(class_ids, minlength=len(self.class_names))
 
     def with_classes(self, class_names: tuple[str, ...], new_ids: np.ndarray | None = None) -> "Dataset":
         """Renumbered by `new_ids`, or else by name. Labels whose new id is -1 are dropped."""
-        new_ids = ids_by_name(self.class_names, class_names) if new_ids is None else new_ids
+        if new_ids is None:
+            new_ids = ids_by_name(self.class_names, class_names)
         samples = []
         for sample in self.samples:
-            class_id = new_ids[sample.class_id]
-            samples.append(replace(sample, class_id=class_id).keeping(class_id >= 0))
+            renumbered = replace(sample, class_id=new_ids[sample.class_id])
+            samples.append(renumbered.select(renumbered.class_id >= 0))
         return Dataset(self.format, class_names, samples)
 
 
-def joined(first: Dataset, second: Dataset) -> Dataset:
+def concatenate(first: Dataset, second: Dataset) -> Dataset:
+    """The samples of both, with their classes merged by name."""
     names = distinct_names(first.class_names + second.class_names)
-    return Dataset(first.format, names, [*first.with_classes(names).samples, *second.with_classes(names).samples])
+    samples = [*first.with_classes(names).samples, *second.with_classes(names).samples]
+    return Dataset(first.format, names, samples)
 
 
 def name_key(name: str) -> str:
     """Class names that differ only in case or separators are the same class."""
-    return " ".join(name.casefold().replace("_", " ").replace("-", " ").split())
+    words = name.casefold().replace("_", " ").replace("-", " ").split()
+    return " ".join(words)
 
 
 def distinct_names(names: Sequence[str]) -> tuple[str, ...]:
+    """Each class once, in its first spelling."""
     spellings: dict[str, str] = {}
     for name in names:
         spellings.setdefault(name_key(name), name)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,69 +12,130 @@ from aeroedge.core.detections import Detections
 from aeroedge.data.dataset import Sample
 from aeroedge.data.formats.visdrone import IGNORED_SHARE
 
-MAX_DETECTIONS = 500  # an image, across classes; and as many again for each further 1920x1080 pixels
-IOU_LIMITS = np.linspace(0.5, 0.95, 10)
+MAX_DETECTIONS = 500  # for an image, across classes; a larger image has this many for each whole 1920x1080 pixels
+_FULL_HD_PIXELS = 1920 * 1080
+
+IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+IOU_50 = 0  # the position of 0.5 among them
 AREA_RANGES = {"all": (0, np.inf), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}
-HIT, FALSE, UNCOUNTED = 1, 0, -1
+ALL_AREAS = 0  # the position of "all" among them
+
+# The outcomes of a detection.
+TRUE_POSITIVE = 1
+FALSE_POSITIVE = 0
+NOT_COUNTED = -1
+
+NO_LABEL = -1
+_REQUIRED_BONUS = 2  # more than any overlap, so that a required label is preferred to any other
+
+
+class Errors(NamedTuple):
+    missed: np.ndarray  # positions among the labels
+    false_positives: np.ndarray  # positions among the detections
 
 
 @dataclass(frozen=True, eq=False)
 class Matches:
     sample: Sample
     found: Detections  # those that are scored, most confident first
-    label: np.ndarray  # (detections,): the label that each takes at IoU 0.5, or -1
-    outcome: np.ndarray  # (area ranges, IoU limits, detections): HIT, FALSE or UNCOUNTED
-    wanted: np.ndarray  # (area ranges, labels) bool: those that should be found
+    label: np.ndarray  # (detections,): the label that each takes at IoU 0.5, or NO_LABEL
+    outcome: np.ndarray  # (area ranges, IoU thresholds, detections): TRUE_POSITIVE, FALSE_POSITIVE or NOT_COUNTED
+    is_required: np.ndarray  # (area ranges, labels) bool: the labels that count as missed if they are not found
 
-    def errors(self, confidence: float) -> tuple[np.ndarray, np.ndarray]:
-        """Positions of the missed labels and of the false detections, at IoU 0.5."""
-        sure = self.found.confidence >= confidence
-        missed = np.setdiff1d(np.flatnonzero(self.wanted[0]), self.label[sure])
-        return missed, np.flatnonzero(sure & (self.outcome[0, 0] == FALSE))
+    def errors(self, confidence: float) -> Errors:
+        """At IoU 0.5."""
+        required = np.flatnonzero(self.is_required[ALL_AREAS])
+        taken = self.label[self.found.confidence >= confidence]
+        return Errors(np.setdiff1d(required, taken), self._with_outcome(FALSE_POSITIVE, confidence))
+
+    def true_positives(self, confidence: float) -> np.ndarray:
+        """Positions among the detections, at IoU 0.5."""
+        return self._with_outcome(TRUE_POSITIVE, confidence)
+
+    def _with_outcome(self, outcome: int, confidence: float) -> np.ndarray:
+        is_confident = self.found.confidence >= confidence
+        return np.flatnonzero(is_confident & (self.outcome[ALL_AREAS, IOU_50] == outcome))
 
 
-def ious_of(one: Detections | Sample, other: Detections | Sample) -> np.ndarray:
-    """Of their oriented boxes if both have such, and otherwise of the upright ones."""
-    if one.xyxyxyxy is None or other.xyxyxyxy is None:
-        return ious(one.xyxy, other.xyxy)
-    return oriented.ious(one.xyxyxyxy, other.xyxyxyxy)
+def ious_of(first: Detections | Sample, second: Detections | Sample) -> np.ndarray:
+    """(first, second). Of their oriented boxes if both have such, and otherwise of the upright ones."""
+    if first.xyxyxyxy is None or second.xyxyxyxy is None:
+        return ious(first.xyxy, second.xyxy)
+    return oriented.ious(first.xyxyxyxy, second.xyxyxyxy)
 
 
 def match(sample: Sample, found: Detections) -> Matches:
-    limit = MAX_DETECTIONS * max(1, prod(sample.size_hw) // (1920 * 1080))
-    found = found[np.argsort(-found.confidence, kind="stable")[:limit]]
-    found = found[share_inside(found.xyxy, sample.ignored_xyxy) < IGNORED_SHARE]
+    found = _scored_detections(sample, found)
+    is_required = _in_area_ranges(sample.xyxy) & ~sample.is_crowd
+    taken = match_greedily(
+        _overlaps(sample, found), is_required, is_reusable=sample.is_crowd, thresholds=IOU_THRESHOLDS
+    )
+    return Matches(
+        sample=sample,
+        found=found,
+        label=taken[ALL_AREAS, IOU_50].copy(),
+        outcome=_outcomes(found, taken, is_required),
+        is_required=is_required,
+    )
+
+
+def _scored_detections(sample: Sample, found: Detections) -> Detections:
+    """The most confident, in that order, without those in ignored regions."""
+    limit = MAX_DETECTIONS * max(1, prod(sample.size_hw) // _FULL_HD_PIXELS)
+    by_confidence = np.argsort(-found.confidence, kind="stable")
+    found = found[by_confidence[:limit]]
+    return found[share_inside(found.xyxy, sample.ignored_xyxy) < IGNORED_SHARE]
+
+
+def _overlaps(sample: Sample, found: Detections) -> np.ndarray:
+    """(detections, labels): the IoU; with a crowd, the share of the detection inside it; across classes, zero."""
     overlap = ious_of(found, sample)
-    if found.xyxyxyxy is None or sample.xyxyxyxy is None:  # DOTA's difficult objects are single ones, and go by IoU
-        crowds = sample.xyxy[sample.is_crowd]
-        overlap[:, sample.is_crowd] = intersections(found.xyxy, crowds) / np.maximum(areas(found.xyxy), 1e-9)[:, None]
-    overlap *= found.class_id[:, None] == sample.class_id
-    wanted = _in_ranges(sample.xyxy) & ~sample.is_crowd
-    taken = assign_greedily(overlap, wanted, sample.is_crowd, IOU_LIMITS)
-    # A last column stands for "no label", which is where -1 points.
-    outcome_of_label = np.pad(np.where(wanted, HIT, UNCOUNTED), ((0, 0), (0, 1)), constant_values=FALSE)
-    outcome = outcome_of_label[np.arange(len(wanted))[:, None, None], taken].astype(np.int8)
-    outcome[(taken < 0) & ~_in_ranges(found.xyxy)[:, None]] = UNCOUNTED
-    return Matches(sample, found, taken[0, 0].copy(), outcome, wanted)
+    are_oriented = found.xyxyxyxy is not None and sample.xyxyxyxy is not None
+    if not are_oriented:  # DOTA's difficult objects are single ones, and go by IoU
+        inside_crowds = intersections(found.xyxy, sample.xyxy[sample.is_crowd])
+        overlap[:, sample.is_crowd] = inside_crowds / np.maximum(areas(found.xyxy), 1e-9)[:, None]
+    overlap[found.class_id[:, None] != sample.class_id] = 0
+    return overlap
 
 
-def assign_greedily(overlap: np.ndarray, wanted: np.ndarray, reusable: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """(ranges, limits, detections): each detection in turn takes the free label that it overlaps most, or -1.
+def _outcomes(found: Detections, taken: np.ndarray, is_required: np.ndarray) -> np.ndarray:
+    """(area ranges, IoU thresholds, detections), from the labels taken, which have the same shape."""
+    outcome = np.full(taken.shape, NOT_COUNTED, np.int8)
+    has_label = taken != NO_LABEL
+    is_in_range = _in_area_ranges(found.xyxy)[:, None]
+    outcome[~has_label & is_in_range] = FALSE_POSITIVE
+    area_range, _, _ = np.nonzero(has_label)
+    took_required = is_required[area_range, taken[has_label]]
+    outcome[has_label] = np.where(took_required, TRUE_POSITIVE, NOT_COUNTED)
+    return outcome
 
-    `overlap` is (detections, labels) and `wanted` (ranges, labels). A wanted label is preferred to any other.
+
+def match_greedily(
+    overlap: np.ndarray, is_required: np.ndarray, is_reusable: np.ndarray, thresholds: np.ndarray
+) -> np.ndarray:
+    """(ranges, thresholds, detections): each detection in turn takes the free label that it overlaps most, or NO_LABEL.
+
+    `overlap` is (detections, labels), `is_required` (ranges, labels) and `is_reusable` (labels,). A required label is
+    preferred to any other. A reusable one stays free when it is taken.
     """
-    taken = np.full((len(wanted), len(limits), len(overlap)), -1)
-    free = np.ones((len(wanted), len(limits), overlap.shape[1]), bool)
-    close = overlap >= limits.min()
-    for detection in np.flatnonzero(close.any(axis=1)):
-        labels = np.flatnonzero(close[detection])[::-1]  # COCO gives a tie to the later label
-        values = overlap[detection, labels]
-        merit = (values + 2 * wanted[:, None, labels]) * (free[..., labels] & (values >= limits[:, None]))
-        taken[..., detection] = best = np.where(merit.any(axis=2), labels[merit.argmax(axis=2)], -1)
-        free[..., labels] &= (best[..., None] != labels) | reusable[labels]
+    detection_count, label_count = overlap.shape
+    taken = np.full((len(is_required), len(thresholds), detection_count), NO_LABEL)
+    is_free = np.ones((len(is_required), len(thresholds), label_count), bool)
+    is_candidate = overlap >= thresholds.min()
+    for detection in np.flatnonzero(is_candidate.any(axis=1)):
+        labels = np.flatnonzero(is_candidate[detection])[::-1]  # COCO gives a tie to the later label
+        overlaps = overlap[detection, labels]
+        # These two broadcast to (ranges, thresholds, candidate labels).
+        is_eligible = is_free[..., labels] & (overlaps >= thresholds[:, None])
+        priority = overlaps + _REQUIRED_BONUS * is_required[:, None, labels]
+        best = np.where(is_eligible, priority, 0).argmax(axis=2)
+        chosen = np.where(is_eligible.any(axis=2), labels[best], NO_LABEL)
+        taken[..., detection] = chosen
+        is_free[..., labels] &= (chosen[..., None] != labels) | is_reusable[labels]
     return taken
 
 
-def _in_ranges(xyxy: np.ndarray) -> np.ndarray:
+def _in_area_ranges(xyxy: np.ndarray) -> np.ndarray:
+    """(area ranges, boxes) bool."""
     area = areas(xyxy)
     return np.stack([(low <= area) & (area <= high) for low, high in AREA_RANGES.values()])

@@ -113,7 +113,7 @@ def test_classes_go_by_name_or_by_group():
 @pytest.mark.parametrize(
     ("groups", "message"),
     [
-        (None, "no class human.*--map"),
+        (None, "no class human.*`class_map`"),
         ([["car", "lorry"]], "'lorry', which is no class"),
         ([["car"], ["car", "van"]], "two groups"),
         ([["human"]], "'human' needs a class of the model"),

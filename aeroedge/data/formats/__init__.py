@@ -1,1 +1,1 @@
-"""A reader for each label format. Each has `find(tree)`, which gives its splits, or none if it is not its format."""
+"""A reader for each label format. Its `find(tree)` gives the dataset's splits, or none if the format is another."""

@@ -3,22 +3,35 @@
 import re
 from collections.abc import Iterable
 
-UNNAMED = "unsplit"
-_WORD = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
+SPLIT_NAMES = ("train", "val", "test")
+UNNAMED = "unsplit"  # the split of images that are in none of those
+
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])")
 _USUAL_ENDINGS = (
     "annotations?|challenge|coco|data|dataset|dev|images?|imgs?|json|labels?|part|set|split|txt|v|voc|xml|yolo"
 )
-_PLAIN_END = re.compile(rf"(?:[^a-z]|{_USUAL_ENDINGS})*")
+_USUAL_REST = re.compile(rf"(?:[^a-z]|{_USUAL_ENDINGS})*")  # what may follow the word in a split's name
 
 
 def split_word(name: str) -> str | None:
-    return word[1] if (word := _WORD.search(name.lower())) else None
+    """train, val or test, if the name has it as a word."""
+    match = _SPLIT_WORD.search(name.lower())
+    return match[1] if match else None
 
 
 def splits_among(names: Iterable[str]) -> dict[str, str]:
-    """Of one folder's entries. A name that goes on after the word counts beside another split: train_day, val_day."""
-    words = {name: word for name in names if (word := _WORD.search(name.lower()))}
-    are_several = len({word[1] for word in words.values()}) > 1
-    return {
-        name: word[1] for name, word in words.items() if are_several or _PLAIN_END.fullmatch(name.lower(), word.end())
-    }
+    """The split of each of one folder's entries that names one.
+
+    A name with an unusual ending, such as train_day, counts only beside that of another split, such as val_day.
+    """
+    matches = {}
+    for name in names:
+        if match := _SPLIT_WORD.search(name.lower()):
+            matches[name] = match
+    has_several_splits = len({match[1] for match in matches.values()}) > 1
+    splits = {}
+    for name, match in matches.items():
+        rest = name.lower()[match.end() :]
+        if has_several_splits or _USUAL_REST.fullmatch(rest):
+            splits[name] = match[1]
+    return splits

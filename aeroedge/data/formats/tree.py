@@ -1,37 +1,57 @@
-"""A dataset's files, and how they belong together."""
+"""A dataset's files: which split each is in, and which image each label file describes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path, PurePath, PureWindowsPath
+from typing import NamedTuple
 
 from aeroedge.core.errors import InputError
 from aeroedge.core.notices import warn
 from aeroedge.data.dataset import Dataset
-from aeroedge.data.formats.labels import Pairs, check_pairs, label_stems
+from aeroedge.data.formats.pairs import Pair, check_pairs, matching_stem
 from aeroedge.data.formats.split_names import UNNAMED, splits_among
 from aeroedge.video.sources.folders import files_under, images_among, some
 
-Splits = dict[str, Callable[[], Dataset]]
+Splits = dict[str, Callable[[], Dataset]]  # by name, a function that reads the split
+ReadPairs = Callable[[Sequence[Pair]], Dataset]
+
+_USUAL_IMAGE_FOLDERS = {"images", "jpegimages"}
 
 
 @dataclass(frozen=True)
 class Pairing:
-    labels_of: dict[Path, Path]  # by image
-    strays: list[Path]  # files that lie among those labels, and have no image
+    label_file_of: dict[Path, Path]  # by image
+    unpaired_files: list[Path]  # they lie among those label files, and have no image
+
+
+class _Closeness(NamedTuple):
+    """How well an image fits a label file's name for it. The fields are compared in this order."""
+
+    folders_shared_with_name: int
+    in_same_split: bool
+    folders_shared_with_label_file: int
+    in_usual_folder: bool
+    has_same_suffix: bool
 
 
 class Tree:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.files = files_under(root)
-        self._entries: dict[Path, set[str]] = defaultdict(set)  # by folder
+        self._split_of_file = _splits_by_name(self.files)
+        self._split_of_folder = _splits_by_name(self._folders())
+
+    def _folders(self) -> set[Path]:
+        """Those under the root that lead to a file."""
+        folders: set[Path] = set()
         for path in self.files:
-            while path != root and path.name not in self._entries[path.parent]:
-                self._entries[path.parent].add(path.name)
-                path = path.parent
-        self._splits_in: dict[tuple[Path, bool], dict[str, str]] = {}
+            folder = path.parent
+            while folder != self.root and folder not in folders:
+                folders.add(folder)
+                folder = folder.parent
+        return folders
 
     @cached_property
     def images(self) -> list[Path]:
@@ -48,84 +68,103 @@ class Tree:
         return [path for path in self.files if path.suffix.lower() in suffixes]
 
     def split_of(self, path: Path, by_name: bool = False) -> str:
-        """From the innermost folder that names one; from the file's own name first, if `by_name`."""
-        if by_name and (split := self._split_named(path, is_folder=False)):
-            return split
-        for folder in path.parents[: len(path.parts) - len(self.root.parts) - 1]:
-            if split := self._split_named(folder, is_folder=True):
-                return split
+        """The split of the innermost folder that names one. With `by_name`, the file's own name comes first."""
+        if by_name and path in self._split_of_file:
+            return self._split_of_file[path]
+        for folder in path.parents:
+            if folder in self._split_of_folder:
+                return self._split_of_folder[folder]
         return UNNAMED
 
-    def _split_named(self, path: Path, is_folder: bool) -> str | None:
-        if (key := (path.parent, is_folder)) not in self._splits_in:
-            names = (name for name in self._entries[path.parent] if (path.parent / name in self._entries) == is_folder)
-            self._splits_in[key] = splits_among(names)
-        return self._splits_in[key].get(path.name)
-
-    def has_image_for(self, labels: Path) -> bool:
-        return any(stem in self._images_by_stem for stem in label_stems(labels))
-
-    def are_of_different_splits(self, image: Path, split: str) -> bool:
+    def is_in_other_split(self, image: Path, split: str) -> bool:
+        """False if either the image or `split` is unnamed."""
         return split != UNNAMED and self.split_of(image) not in (split, UNNAMED)
 
-    def image_for(self, name: str, labels: Path) -> Path | None:
-        """The image that `labels` calls `name`, which may be a path on another machine.
+    def has_image_for(self, label_file: Path) -> bool:
+        return matching_stem(label_file, self._images_by_stem) is not None
 
-        Among images of one name, it is the one whose folders have most in common with the name's and the label file's.
-        """
-        wanted = PureWindowsPath(name)  # which takes either slash
-        candidates = self._images_by_stem.get(wanted.stem.casefold(), [])
-        if len(candidates) < 2:
-            return next(iter(candidates), None)
-        beside = set(_folded(PurePath(*labels.parts[len(self.root.parts) :])))
-        split = self.split_of(labels, by_name=labels.stem.casefold() != wanted.stem.casefold())
-
-        def closeness(image: Path) -> tuple[int, ...]:
-            parts = _folded(image.relative_to(self.root))
-            named = len(set(parts[:-1]) & set(_folded(wanted)))
-            in_usual_folder = bool({"images", "jpegimages"} & set(parts))
-            same_suffix = image.suffix.lower() == wanted.suffix.lower()
-            return named, self.split_of(image) == split, len(set(parts[:-1]) & beside), in_usual_folder, same_suffix
-
-        second, best = sorted(candidates, key=closeness)[-2:]
-        if closeness(second) == closeness(best):
-            raise InputError(f"{labels} could describe {second} or {best}. Remove or rename one of them.")
+    def image_for(self, name: str, label_file: Path) -> Path | None:
+        """The image that `label_file` calls `name`, which may be a path on another machine."""
+        named = PureWindowsPath(name)  # it takes either kind of slash
+        candidates = self._images_by_stem.get(named.stem.casefold())
+        if not candidates:
+            return None
+        if len(candidates) == 1:
+            return candidates[0]
+        closeness = {image: self._closeness(image, named, label_file) for image in candidates}
+        ranked = sorted(candidates, key=lambda image: closeness[image])
+        runner_up, best = ranked[-2:]
+        if closeness[runner_up] == closeness[best]:
+            raise InputError(f"{label_file} could describe {runner_up} or {best}. Remove or rename one of them.")
         return best
+
+    def _closeness(self, image: Path, named: PurePath, label_file: Path) -> _Closeness:
+        image_folders = _folded_parts(image.relative_to(self.root).parent)
+        # A file that is named after its image says nothing of its split by that name.
+        labels_many_images = label_file.stem.casefold() != named.stem.casefold()
+        label_split = self.split_of(label_file, by_name=labels_many_images)
+        return _Closeness(
+            folders_shared_with_name=len(image_folders & _folded_parts(named)),
+            in_same_split=self.split_of(image) == label_split,
+            folders_shared_with_label_file=len(image_folders & _folded_parts(label_file.relative_to(self.root))),
+            in_usual_folder=bool(image_folders & _USUAL_IMAGE_FOLDERS),
+            has_same_suffix=image.suffix.lower() == named.suffix.lower(),
+        )
 
     def pair(self, label_files: Iterable[Path]) -> Pairing:
         """Each label file goes with the image of its name, and never with another split's."""
-        labels_of: dict[Path, Path] = {}
-        strays = []
-        for labels in label_files:
-            stem = next((stem for stem in label_stems(labels) if stem in self._images_by_stem), "")
-            split, namesakes = self.split_of(labels), self._images_by_stem.get(stem, [])
-            if all(self.are_of_different_splits(image, split) for image in namesakes):
-                strays.append(labels)
-            elif (image := self.image_for(stem + labels.suffix, labels)) and labels_of.setdefault(
-                image, labels
-            ) != labels:
-                raise InputError(f"{image} is labelled by both {labels_of[image]} and {labels}. Remove one of them.")
-        folders = {labels.parent for labels in labels_of.values()}
-        return Pairing(labels_of, [labels for labels in strays if labels.parent in folders])
+        label_file_of: dict[Path, Path] = {}
+        unpaired = []
+        for label_file in label_files:
+            stem = matching_stem(label_file, self._images_by_stem)
+            split = self.split_of(label_file)
+            if stem is None or all(self.is_in_other_split(image, split) for image in self._images_by_stem[stem]):
+                unpaired.append(label_file)
+                continue
+            image = self.image_for(stem + label_file.suffix, label_file)
+            if image is None:
+                continue
+            if image in label_file_of:
+                raise InputError(
+                    f"{image} is labelled by both {label_file_of[image]} and {label_file}. Remove one of them."
+                )
+            label_file_of[image] = label_file
+        label_folders = {label_file.parent for label_file in label_file_of.values()}
+        return Pairing(label_file_of, [path for path in unpaired if path.parent in label_folders])
 
-    def by_split(self, pairing: Pairing, read: Callable[[Pairs], Dataset]) -> Splits:
+    def by_split(self, pairing: Pairing, read: ReadPairs) -> Splits:
         """An image with no labels is background, if it shares a folder with one that has them."""
-        folders = {image.parent for image in pairing.labels_of}
-        pairs, unlabelled = defaultdict(list), []
+        labelled_folders = {image.parent for image in pairing.label_file_of}
+        pairs_by_split = defaultdict(list)
+        skipped = []
         for image in self.images:
-            if image.parent in folders:
-                pairs[self.split_of(image)].append((image, pairing.labels_of.get(image)))
-            elif self.split_of(image) != "test":  # which is often published without its labels
-                unlabelled.append(image)
-        if pairs and unlabelled:
-            warn(f"Passed over {some(unlabelled, 'image')} in folders where no image has a label file.")
+            split = self.split_of(image)
+            if image.parent in labelled_folders:
+                pairs_by_split[split].append(Pair(image, pairing.label_file_of.get(image)))
+            elif split != "test":  # a test split is often published without its labels
+                skipped.append(image)
+        if pairs_by_split and skipped:
+            warn(f"Skipped {some(skipped, 'image')} in folders where no image has a label file.")
 
         def read_split(split: str) -> Dataset:
-            check_pairs(pairs[split], [path for path in pairing.strays if self.split_of(path) in (split, UNNAMED)])
-            return read(pairs[split])
+            unpaired = [path for path in pairing.unpaired_files if self.split_of(path) in (split, UNNAMED)]
+            check_pairs(pairs_by_split[split], unpaired)
+            return read(pairs_by_split[split])
 
-        return {split: partial(read_split, split) for split in pairs}
+        return {split: partial(read_split, split) for split in pairs_by_split}
 
 
-def _folded(path: PurePath) -> list[str]:
-    return [part.casefold() for part in path.parts]
+def _splits_by_name(paths: Iterable[Path]) -> dict[Path, str]:
+    """The split of each path whose own name is a split's. A name is judged beside the others in its folder."""
+    names_by_folder = defaultdict(list)
+    for path in paths:
+        names_by_folder[path.parent].append(path.name)
+    splits = {}
+    for folder, names in names_by_folder.items():
+        for name, split in splits_among(names).items():
+            splits[folder / name] = split
+    return splits
+
+
+def _folded_parts(path: PurePath) -> set[str]:
+    return {part.casefold() for part in path.parts}
