@@ -1,5 +1,6 @@
 """Aero-YOLO26: ghost bottlenecks with channel attention, heads at strides 4, 8 and 16, and no NMS."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from torch import nn
@@ -10,20 +11,38 @@ from aeroedge.models.network import Neck, Network
 
 
 def aero_yolo26(
-    class_count: int, width: int, depths: tuple[int, ...], ghost: bool, eeca: bool, slim_sppf: bool
+    class_count: int,
+    *,
+    width: int,
+    backbone_depths: Sequence[int],
+    neck_depth: int,
+    ghost: bool,
+    eeca: bool,
+    slim_sppf: bool,
 ) -> Network:
-    """`width` is the stem's; `depths` count the bottlenecks at strides 2, 4, 8 and 16, then in each neck block."""
+    """`width` is the stem's channels. Depths count bottlenecks; the backbone's are at strides 2, 4, 8 and 16."""
     c2f = partial(c2f_ghost_eca, ghost=ghost, eeca=eeca)
 
-    def stage(inputs: int, depth: int) -> list[nn.Module]:
-        return [Conv(inputs, 2 * inputs, 3, 2), c2f(2 * inputs, 2 * inputs, depth)]
+    def downsample(in_channels: int, depth: int) -> list[nn.Module]:
+        out_channels = 2 * in_channels
+        return [Conv(in_channels, out_channels, kernel=3, stride=2), c2f(out_channels, out_channels, depth)]
 
+    stem = Conv(3, width, kernel=3)
+    to_stride_2 = downsample(width, backbone_depths[0])
+    to_stride_4 = downsample(2 * width, backbone_depths[1])
+    to_stride_8 = downsample(4 * width, backbone_depths[2])
+    to_stride_16 = downsample(8 * width, backbone_depths[3])
     stages = [
-        nn.Sequential(Conv(3, width, 3), *stage(width, depths[0]), *stage(2 * width, depths[1])),
-        nn.Sequential(*stage(4 * width, depths[2])),
-        nn.Sequential(*stage(8 * width, depths[3]), SPPF(16 * width, slim_sppf)),
+        nn.Sequential(stem, *to_stride_2, *to_stride_4),
+        nn.Sequential(*to_stride_8),
+        nn.Sequential(*to_stride_16, SPPF(16 * width, slim=slim_sppf)),
     ]
-    widths = [4 * width, 8 * width, 16 * width]
-    fuse = partial(c2f, depth=depths[4])
-    head, teacher = (Head(widths, class_count, box_width=2 * width, class_width=4 * width, bins=1) for _ in range(2))
-    return Network(stages, Neck(widths, widths, fuse, fuse), head, teacher, strides=(4, 8, 16))
+    channels = [4 * width, 8 * width, 16 * width]
+
+    # Layers draw their first weights as they are made, so another order here would change what a seed gives.
+    make_head = partial(Head, channels, class_count, box_channels=2 * width, class_channels=4 * width, bins=1)
+    head = make_head()
+    teacher = make_head()
+    fusion = partial(c2f, depth=neck_depth)
+    neck = Neck(channels, channels, top_down=fusion, bottom_up=fusion)
+    return Network(stages, neck, head, teacher=teacher, strides=(4, 8, 16))

@@ -8,23 +8,32 @@ from aeroedge.models.head import Head
 from aeroedge.models.network import Neck, Network
 
 
-def aerolight(class_count: int, fine_pyramid: bool, dff: bool) -> Network:
+def aerolight(class_count: int, *, fine_pyramid: bool, dff: bool) -> Network:
     """With both switches off it has the layout of YOLOv12n, the paper's baseline."""
-    stages: list[nn.Module] = [
-        nn.Sequential(Conv(3, 16, 3, 2), Conv(16, 32, 3, 2), c3k2(32, 64, 16)),
-        nn.Sequential(Conv(64, 64, 3, 2), c3k2(64, 128, 32)),
-        nn.Sequential(Conv(128, 128, 3, 2), a2c2f(128, 128, depth=2, areas=4)),
-        nn.Sequential(Conv(128, 256, 3, 2), a2c2f(256, 256, depth=2, areas=1)),
-    ]
+    to_stride_4 = nn.Sequential(_downsample(3, 16), _downsample(16, 32), c3k2(32, 64, hidden_channels=16))
+    to_stride_8 = nn.Sequential(_downsample(64, 64), c3k2(64, 128, hidden_channels=32))
+    to_stride_16 = nn.Sequential(_downsample(128, 128), a2c2f(128, 128, depth=2, areas=4))
+    to_stride_32 = nn.Sequential(_downsample(128, 256), a2c2f(256, 256, depth=2, areas=1))
     if fine_pyramid:
-        inputs, widths, strides = [64, 128, 128, 256], [64, 64, 64], (4, 8, 16)
+        stages = [to_stride_4, to_stride_8, to_stride_16, to_stride_32]
+        stage_channels = [64, 128, 128, 256]
+        level_channels = [64, 64, 64]
+        strides = (4, 8, 16)
+        class_channels = 32
     else:
-        inputs, widths, strides = [128, 128, 256], [64, 128, 256], (8, 16, 32)
-        stages[:2] = [nn.Sequential(*stages[:2])]
-    neck = Neck(inputs, widths, top_down=a2c2f, bottom_up=DFF if dff else _plain_fusion)
-    head = Head(widths, class_count, box_width=64, class_width=32 if fine_pyramid else 64, bins=16)
-    return Network(stages, neck, head, None, strides)
+        stages = [nn.Sequential(to_stride_4, to_stride_8), to_stride_16, to_stride_32]
+        stage_channels = [128, 128, 256]
+        level_channels = [64, 128, 256]
+        strides = (8, 16, 32)
+        class_channels = 64
+    neck = Neck(stage_channels, level_channels, top_down=a2c2f, bottom_up=DFF if dff else _plain_fusion)
+    head = Head(level_channels, class_count, box_channels=64, class_channels=class_channels, bins=16)
+    return Network(stages, neck, head, teacher=None, strides=strides)
 
 
-def _plain_fusion(inputs: int, outputs: int) -> nn.Module:
-    return c3k2(inputs, outputs, outputs // 2, c3k)
+def _downsample(in_channels: int, out_channels: int) -> Conv:
+    return Conv(in_channels, out_channels, kernel=3, stride=2)
+
+
+def _plain_fusion(in_channels: int, out_channels: int) -> nn.Module:
+    return c3k2(in_channels, out_channels, hidden_channels=out_channels // 2, make_unit=c3k)

@@ -1,4 +1,7 @@
-"""The convolutional blocks of both detectors. Equation numbers are those of the Aero-YOLO26 paper."""
+"""The convolutional blocks of both detectors. Equation numbers are those of the Aero-YOLO26 paper.
+
+The layers' attribute names are the keys in checkpoints, so they cannot change.
+"""
 
 from collections.abc import Callable
 
@@ -11,11 +14,17 @@ class Conv(nn.Module):
     """Convolution, batch norm and SiLU, padded so that only the stride changes the size."""
 
     def __init__(
-        self, inputs: int, outputs: int, kernel: int = 1, stride: int = 1, groups: int = 1, activate: bool = True
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel: int = 1,
+        stride: int = 1,
+        groups: int = 1,
+        activate: bool = True,
     ) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
-        self.norm: nn.Module = nn.BatchNorm2d(outputs, eps=1e-3)
+        self.conv = nn.Conv2d(in_channels, out_channels, kernel, stride, padding=kernel // 2, groups=groups, bias=False)
+        self.norm: nn.Module = nn.BatchNorm2d(out_channels, eps=1e-3)
         self.activate = activate
 
     def forward(self, x: Tensor) -> Tensor:
@@ -23,30 +32,32 @@ class Conv(nn.Module):
         return F.silu(x) if self.activate else x
 
     def fold_norm(self) -> None:
-        """For inference: the same function as one convolution."""
+        """For inference: fold the batch norm into the convolution."""
         if isinstance(self.norm, nn.BatchNorm2d):
-            self.conv, self.norm = nn.utils.fuse_conv_bn_eval(self.conv, self.norm), nn.Identity()
+            self.conv = nn.utils.fuse_conv_bn_eval(self.conv, self.norm)
+            self.norm = nn.Identity()
 
 
 class GhostConv(nn.Module):
     """A convolution makes half of the outputs, and a depthwise 5x5 derives the other half from those."""
 
-    def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
+    def __init__(self, in_channels: int, out_channels: int, kernel: int) -> None:
         super().__init__()
-        half = outputs // 2
-        self.intrinsic = Conv(inputs, half, kernel)
-        self.cheap = Conv(half, half, 5, groups=half)
+        half = out_channels // 2
+        self.intrinsic = Conv(in_channels, half, kernel)
+        self.cheap = Conv(half, half, kernel=5, groups=half)
 
     def forward(self, x: Tensor) -> Tensor:
         intrinsic = self.intrinsic(x)
-        return torch.cat([intrinsic, self.cheap(intrinsic)], 1)
+        return torch.cat([intrinsic, self.cheap(intrinsic)], dim=1)
 
 
 def channel_means(x: Tensor) -> Tensor:
-    """(batch, channels, 1, 1)."""
-    if x.requires_grad:  # this way round the gradient stays channels last; in any other layout it slows all it reaches
-        return x.permute(0, 2, 3, 1).mean((1, 2))[..., None, None]
-    return x.mean((2, 3), keepdim=True)
+    """Global average pooling, to (batch, channels, 1, 1)."""
+    if x.requires_grad:
+        # This form keeps the gradient channels last. In any other layout it slows every layer that it reaches.
+        return x.permute(0, 2, 3, 1).mean(dim=(1, 2))[..., None, None]
+    return x.mean(dim=(2, 3), keepdim=True)
 
 
 class EECA(nn.Module):
@@ -54,11 +65,13 @@ class EECA(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.across_channels = nn.Conv2d(1, 1, (7, 1), padding=(3, 0), bias=False)  # 1-D, in the form all runtimes have
+        # A 1-D convolution, written as a 2-D one since every runtime has those.
+        self.across_channels = nn.Conv2d(1, 1, kernel_size=(7, 1), padding=(3, 0), bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         means = channel_means(x).transpose(1, 2)  # (batch, 1, channels, 1)
-        return x * self.across_channels(means).transpose(1, 2).sigmoid()
+        gate = self.across_channels(means).transpose(1, 2).sigmoid()
+        return x * gate
 
 
 class Residual(nn.Sequential):
@@ -66,8 +79,8 @@ class Residual(nn.Sequential):
         return x + super().forward(x)
 
 
-def bottleneck(channels: int, hidden: int) -> nn.Module:
-    return Residual(Conv(channels, hidden, 3), Conv(hidden, channels, 3))
+def bottleneck(channels: int, hidden_channels: int) -> nn.Module:
+    return Residual(Conv(channels, hidden_channels, kernel=3), Conv(hidden_channels, channels, kernel=3))
 
 
 def ghost_bottleneck(channels: int, ghost: bool = True, eeca: bool = True) -> nn.Module:
@@ -75,65 +88,84 @@ def ghost_bottleneck(channels: int, ghost: bool = True, eeca: bool = True) -> nn
     if not (ghost or eeca):
         return bottleneck(channels, channels)
     conv = GhostConv if ghost else Conv
-    return Residual(conv(channels, channels, 1), conv(channels, channels, 3), *([EECA()] if eeca else []))
+    layers: list[nn.Module] = [conv(channels, channels, kernel=1), conv(channels, channels, kernel=3)]
+    if eeca:
+        layers.append(EECA())
+    return Residual(*layers)
 
 
-class Chain(nn.Module):
-    """1x1, a chain of units, and a 1x1 over every unit's output: the shape of C2f, C3k2 and A2C2f.
+class CSPBlock(nn.Module):
+    """A 1x1, a chain of units, and a 1x1 over every unit's output: the cross-stage shape of C2f, C3k2 and A2C2f.
 
-    The first 1x1 makes a `bypass` that skips the chain, and the chain's input, which is joined too if `join_input`.
-    They are two convolutions and not one that is split, which spares every runtime a copy.
+    The last 1x1 also takes a branch that skips the chain, if `bypass`; and the chain's input, if `concat_input`.
+    The bypass and that input come from two convolutions, and not one that is split, which spares every runtime a copy.
     """
 
     def __init__(
-        self, inputs: int, outputs: int, hidden: int, units: list[nn.Module], *, bypass: bool, join_input: bool
+        self,
+        in_channels: int,
+        out_channels: int,
+        hidden_channels: int,
+        units: list[nn.Module],
+        *,
+        bypass: bool,
+        concat_input: bool,
     ) -> None:
         super().__init__()
-        self.bypass = Conv(inputs, hidden) if bypass else None
-        self.enter = Conv(inputs, hidden)
+        branch_count = int(bypass) + int(concat_input) + len(units)
+        self.bypass = Conv(in_channels, hidden_channels) if bypass else None
+        self.enter = Conv(in_channels, hidden_channels)
         self.units = nn.ModuleList(units)
-        self.leave = Conv(hidden * (bypass + join_input + len(units)), outputs)
-        self.join_input = join_input
+        self.leave = Conv(branch_count * hidden_channels, out_channels)
+        self.concat_input = concat_input
 
     def forward(self, x: Tensor) -> Tensor:
-        joined = [self.bypass(x)] if self.bypass else []
+        branches = []
+        if self.bypass is not None:
+            branches.append(self.bypass(x))
         x = self.enter(x)
-        if self.join_input:
-            joined.append(x)
+        if self.concat_input:
+            branches.append(x)
         for unit in self.units:
             x = unit(x)
-            joined.append(x)
-        return self.leave(torch.cat(joined, 1))
+            branches.append(x)
+        return self.leave(torch.cat(branches, dim=1))
 
 
-def c2f_ghost_eca(inputs: int, outputs: int, depth: int, ghost: bool = True, eeca: bool = True) -> Chain:
+def c2f_ghost_eca(in_channels: int, out_channels: int, depth: int, ghost: bool = True, eeca: bool = True) -> CSPBlock:
     """Equations 4 to 6."""
-    units = [ghost_bottleneck(outputs // 2, ghost, eeca) for _ in range(depth)]
-    return Chain(inputs, outputs, outputs // 2, units, bypass=True, join_input=False)
+    hidden_channels = out_channels // 2
+    units = [ghost_bottleneck(hidden_channels, ghost, eeca) for _ in range(depth)]
+    return CSPBlock(in_channels, out_channels, hidden_channels, units, bypass=True, concat_input=False)
 
 
-def c3k(channels: int) -> Chain:
+def c3k(channels: int) -> CSPBlock:
     half = channels // 2
-    pair = nn.Sequential(bottleneck(half, half), bottleneck(half, half))
-    return Chain(channels, channels, half, [pair], bypass=True, join_input=False)
+    unit = nn.Sequential(bottleneck(half, half), bottleneck(half, half))
+    return CSPBlock(channels, channels, half, [unit], bypass=True, concat_input=False)
 
 
-def c3k2(inputs: int, outputs: int, hidden: int, unit: Callable[[int], nn.Module] | None = None) -> Chain:
-    units = [unit(hidden) if unit else bottleneck(hidden, hidden // 2)]
-    return Chain(inputs, outputs, hidden, units, bypass=True, join_input=True)
+def c3k2(
+    in_channels: int, out_channels: int, hidden_channels: int, make_unit: Callable[[int], nn.Module] | None = None
+) -> CSPBlock:
+    """Its one unit is a bottleneck, unless `make_unit` makes another from its number of channels."""
+    unit = make_unit(hidden_channels) if make_unit else bottleneck(hidden_channels, hidden_channels // 2)
+    return CSPBlock(in_channels, out_channels, hidden_channels, [unit], bypass=True, concat_input=True)
 
 
 class SPPF(nn.Module):
     """Equations 7 to 11. SlimSPPF pools half of the channels; the paper's baseline pools them all."""
 
+    _POOLS = 3
+
     def __init__(self, channels: int, slim: bool = True) -> None:
         super().__init__()
-        hidden = channels // 2 if slim else channels
-        self.enter = Conv(channels, hidden)
-        self.leave = Conv(4 * hidden, channels)
+        hidden_channels = channels // 2 if slim else channels
+        self.enter = Conv(channels, hidden_channels)
+        self.leave = Conv((1 + self._POOLS) * hidden_channels, channels)
 
     def forward(self, x: Tensor) -> Tensor:
         pooled = [self.enter(x)]
-        for _ in range(3):
-            pooled.append(F.max_pool2d(pooled[-1], 5, 1, 2))
-        return self.leave(torch.cat(pooled, 1))
+        for _ in range(self._POOLS):
+            pooled.append(F.max_pool2d(pooled[-1], kernel_size=5, stride=1, padding=2))
+        return self.leave(torch.cat(pooled, dim=1))

@@ -1,4 +1,4 @@
-"""The architectures by name, with their ablation switches. Naming one loads no torch; making one does."""
+"""The architectures by name, with their ablation switches. torch is loaded only when a network is made."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,9 +10,13 @@ from aeroedge.core.errors import InputError, require
 if TYPE_CHECKING:
     from aeroedge.models.network import Network
 
-STARTER, STARTER_FILE = "starter", Path(__file__).with_name("starter.safetensors")
+STARTER = "starter"
+STARTER_FILE = Path(__file__).with_name("starter.safetensors")
 BUNDLED = {STARTER: STARTER_FILE, "starter-thermal": STARTER_FILE.with_stem("starter-thermal")}
-PAPERS_SIZE_HW, _PAPERS_CLASS_COUNT = (640, 640), 10
+
+# What the papers state their figures for.
+PAPERS_SIZE_HW = (640, 640)
+_PAPERS_CLASS_COUNT = 10
 
 
 class Entry(NamedTuple):
@@ -22,12 +26,16 @@ class Entry(NamedTuple):
     published_gflops: float
 
 
+_YOLO26_SWITCHES = ("ghost", "eeca", "slim_sppf")
+_GREY = (114, 114, 114)
+_BLACK = (0, 0, 0)
 CATALOG = {
-    "aero-yolo26n": Entry(("ghost", "eeca", "slim_sppf"), (114, 114, 114), 1_990_000, 22.5),
-    "aero-yolo26s": Entry(("ghost", "eeca", "slim_sppf"), (114, 114, 114), 9_160_000, 89.9),
-    "aerolight": Entry(("fine_pyramid", "dff"), (0, 0, 0), 1_830_000, 11.5),
+    "aero-yolo26n": Entry(_YOLO26_SWITCHES, pad_color=_GREY, published_parameters=1_990_000, published_gflops=22.5),
+    "aero-yolo26s": Entry(_YOLO26_SWITCHES, pad_color=_GREY, published_parameters=9_160_000, published_gflops=89.9),
+    "aerolight": Entry(
+        ("fine_pyramid", "dff"), pad_color=_BLACK, published_parameters=1_830_000, published_gflops=11.5
+    ),
 }
-_YOLO26_WIDTH_DEPTHS = {"aero-yolo26n": (16, (3, 4, 4, 1, 1)), "aero-yolo26s": (32, (2, 4, 4, 2, 2))}
 
 
 class Architecture(msgspec.Struct, frozen=True):
@@ -38,7 +46,8 @@ class Architecture(msgspec.Struct, frozen=True):
         if self.name not in CATALOG:
             raise InputError(f"There is no architecture {self.name!r}. The choices are {', '.join(CATALOG)}.")
         switches = CATALOG[self.name].switches
-        if unknown := set(self.without) - set(switches):
+        unknown = set(self.without) - set(switches)
+        if unknown:
             raise InputError(f"{self.name} has no switch {min(unknown)!r}. Its switches are {', '.join(switches)}.")
 
     def network(self, class_count: int, seed: int = 0) -> "Network":
@@ -47,20 +56,22 @@ class Architecture(msgspec.Struct, frozen=True):
         from aeroedge.models.aero_yolo26 import aero_yolo26
         from aeroedge.models.aerolight import aerolight
 
-        on = {switch: switch not in self.without for switch in CATALOG[self.name].switches}
+        switches = {switch: switch not in self.without for switch in CATALOG[self.name].switches}
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            if self.name in _YOLO26_WIDTH_DEPTHS:
-                width, depths = _YOLO26_WIDTH_DEPTHS[self.name]
-                return aero_yolo26(class_count, width, depths, **on)
-            return aerolight(class_count, **on)
+            if self.name == "aero-yolo26n":
+                return aero_yolo26(class_count, width=16, backbone_depths=(3, 4, 4, 1), neck_depth=1, **switches)
+            if self.name == "aero-yolo26s":
+                return aero_yolo26(class_count, width=32, backbone_depths=(2, 4, 4, 2), neck_depth=2, **switches)
+            return aerolight(class_count, **switches)
 
 
 def checkpoint_path(model: str | Path) -> Path | None:
     """The file, if `model` names a bundled checkpoint or looks like one of the user's."""
-    if isinstance(model, str) and model in BUNDLED and not Path(model).exists():
+    path = Path(model)
+    if isinstance(model, str) and model in BUNDLED and not path.exists():
         return BUNDLED[model]
-    return Path(model) if Path(model).suffix.lower() == ".safetensors" else None
+    return path if path.suffix.lower() == ".safetensors" else None
 
 
 class ModelSize(msgspec.Struct, frozen=True):
@@ -81,7 +92,14 @@ def list_models() -> list[ModelSize]:
     sizes = []
     for name, entry in CATALOG.items():
         network = Architecture(name).network(_PAPERS_CLASS_COUNT)
-        counted = count_parameters(network), round(count_gflops(network), 2)
-        published = entry.published_parameters, entry.published_gflops
-        sizes.append(ModelSize(name, *counted, *published, network.needs_nms, entry.switches))
+        size = ModelSize(
+            name=name,
+            parameters=count_parameters(network),
+            gflops=round(count_gflops(network), 2),
+            published_parameters=entry.published_parameters,
+            published_gflops=entry.published_gflops,
+            needs_nms=network.needs_nms,
+            switches=entry.switches,
+        )
+        sizes.append(size)
     return sizes

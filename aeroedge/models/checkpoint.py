@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from shlex import quote
 from typing import Any
 
 import msgspec
@@ -16,11 +15,12 @@ from aeroedge.core.contract import Contract, Head, InputSpec, grid_cells
 from aeroedge.core.errors import InputError, ModelError, first_line
 from aeroedge.core.files import decode_versioned, whole_file
 from aeroedge.core.letterbox import SIDE_MULTIPLE, fitting_size_hw
+from aeroedge.core.option_names import option
 from aeroedge.models.catalog import CATALOG, PAPERS_SIZE_HW, Architecture
 from aeroedge.models.network import Network
 
 FORMAT_VERSION = 1
-_KEY = "aeroedge"
+_HEADER_KEY = "aeroedge"
 
 
 class Description(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,49 +38,60 @@ class Checkpoint:
 
     @property
     def contract(self) -> Contract:
-        described, network = self.description, self.network
-        cell_count = grid_cells(described.input.size_hw, network.strides).shape[1]
-        return Contract(described.input, Head(described.class_names, cell_count, network.strides, network.needs_nms))
+        spec = self.description.input
+        head = Head(
+            class_names=self.description.class_names,
+            cell_count=grid_cells(spec.size_hw, self.network.strides).shape[1],
+            strides=self.network.strides,
+            needs_nms=self.network.needs_nms,
+        )
+        return Contract(spec, head)
 
     def at_size(self, size_hw: tuple[int, int] | None) -> "Checkpoint":
+        """The same network for another input size. None keeps its own."""
         if size_hw is None:
             return self
-        if size_hw != (fitting := fitting_size_hw(size_hw)):
+        fitting_hw = fitting_size_hw(size_hw)
+        if size_hw != fitting_hw:
             raise InputError(
                 f"The size is {size_hw[1]}x{size_hw[0]}, and this model needs multiples of {SIDE_MULTIPLE}. "
-                f"Use --size {fitting[1]}x{fitting[0]}"
+                f"Use {option('size_hw', fitting_hw)}"
             )
         spec = msgspec.structs.replace(self.description.input, size_hw=size_hw)
-        return Checkpoint(msgspec.structs.replace(self.description, input=spec), self.network)
+        description = msgspec.structs.replace(self.description, input=spec)
+        return Checkpoint(description, self.network)
 
     def save(self, path: Path) -> None:
         """Convolution weights are stored as FP16, which halves the file; batch norms and biases stay FP32."""
-        tensors = {name: x.half() if x.ndim == 4 else x for name, x in self.network.state_dict().items()}
-        write_tensors(path, tensors, _KEY, self.description)
+        tensors = {}
+        for name, tensor in self.network.state_dict().items():
+            is_conv_weight = tensor.ndim == 4
+            tensors[name] = tensor.half() if is_conv_weight else tensor
+        write_tensors(path, tensors, _HEADER_KEY, self.description)
 
     @staticmethod
     def untrained(name: str, class_names: tuple[str, ...]) -> "Checkpoint":
-        """For timing. Its batch norms get biases: with none, values dwindle until FP16 loses them."""
+        """For timing. Its batch norms get biases: with none, activations shrink until FP16 loses them."""
         architecture = Architecture(name)
-        with torch.random.fork_rng(devices=[]):  # the same weights each time, so that it may be built over itself
-            torch.manual_seed(0)
-            network = architecture.network(len(class_names))
+        # The same weights each time, so that a second build finds its own model in the engine folder.
+        network = architecture.network(len(class_names), seed=0)
         for layer in network.modules():
             if isinstance(layer, nn.BatchNorm2d):
                 layer.bias.data = torch.linspace(-0.5, 1.5, layer.num_features)
         spec = InputSpec(PAPERS_SIZE_HW, pad_color=CATALOG[name].pad_color)
-        return Checkpoint(Description(architecture=architecture, class_names=class_names, input=spec), network.eval())
+        description = Description(architecture=architecture, class_names=class_names, input=spec)
+        return Checkpoint(description, network.eval())
 
     @staticmethod
     def load(path: Path) -> "Checkpoint":
         tensors, header = read_tensors(path)
-        if _KEY not in header:
+        if _HEADER_KEY not in header:
             raise ModelError(
                 f"{path} holds weights, and the architecture is needed too. Give a checkpoint from aeroedge train; "
-                f"or, to build an engine, pass module:factory as MODEL, with --weights {quote(str(path))}"
+                f"or, to build an engine, give module:factory as the model and this file as {option('weights')}."
             )
         remedy = "Copy it again."
-        description = decode_versioned(header[_KEY], path, Description, FORMAT_VERSION, ModelError, remedy)
+        description = decode_versioned(header[_HEADER_KEY], path, Description, FORMAT_VERSION, ModelError, remedy)
         network = description.architecture.network(len(description.class_names))
         try:
             network.load_state_dict(tensors)
@@ -90,15 +101,20 @@ class Checkpoint:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], key: str, description: object) -> None:
+    """The description is stored as JSON, under `key` in the file's header."""
     on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    header = {key: msgspec.json.encode(description).decode()}
     with whole_file(path) as draft:
-        draft.write_bytes(safetensors.torch.save(on_host, {key: msgspec.json.encode(description).decode()}))
+        draft.write_bytes(safetensors.torch.save(on_host, metadata=header))
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The file's tensors and its header."""
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with safetensors.safe_open(path, framework="pt") as file:
             names = file.keys()
-            return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+            header = file.metadata()
     except (OSError, safetensors.SafetensorError) as error:
         raise ModelError(f"Cannot read {path}: {first_line(error)}. Give a whole .safetensors file.") from error
+    return tensors, header or {}
