@@ -2,11 +2,13 @@
 
 A batch is planned from its labels alone, and then painted an image at a time. So each image is decoded once however
 many windows show it, and only one is in memory.
+
+A seed must always give the same batches, so the random numbers must be drawn in the same order.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise, product
+from itertools import pairwise
 
 import cv2
 import numpy as np
@@ -16,42 +18,57 @@ from aeroedge.core.letterbox import fit
 from aeroedge.data.dataset import Sample
 from aeroedge.training.settings import Settings
 
-IGNORED = -1  # the class id of a region whose cells teach nothing
-_LEAST_VISIBLE, _LEAST_SIDE = 0.35, 1.5  # a box cut to less than this share, or these pixels, is ignored
-_AIMED_SHARE = 0.8  # of windows that are placed over an object, since most of a survey image is empty
-_GREY, _QUARTER_TURN = np.full((3, 3), 1 / 3), np.cross(np.eye(3), np.ones(3)) / np.sqrt(3)
+IGNORED = -1  # the class id of a region whose cells have no loss
+
+# A box that is cut to less than either of these is ignored.
+_MIN_VISIBLE_SHARE = 0.35
+_MIN_SIDE_PX = 1.5
+
+_SHARE_OVER_OBJECTS = 0.8  # of the windows, since most of a survey image is empty
+_MIXUP_BETA = 32  # as in YOLO's recipes: the two pictures get nearly equal shares
+
+_JITTER_GAINS = (1, 1.5, 0.4)  # for brightness, saturation, and hue in radians
+_TO_GREY = np.full((3, 3), 1 / 3)
+_QUARTER_TURN_ABOUT_GREY = np.cross(np.eye(3), np.ones(3)) / np.sqrt(3)
+
+_Xyxy = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
 class Window:
-    """An image's pixel at x lands at x * gain + shift, counted from the corner of `place`."""
+    """A part of the canvas that shows an image. The image's x lands at x * gain + shift, from the window's corner."""
 
     sample: Sample
-    place: tuple[int, int, int, int]  # x1, y1, x2, y2 on the canvas
+    canvas_xyxy: _Xyxy
     gain_xy: np.ndarray  # x is negative for a mirrored window
     shift_xy: np.ndarray
-    colors: np.ndarray  # (3, 3), from BGR to RGB
+    color_matrix: np.ndarray  # (3, 3), from BGR to RGB
 
-    def paint(self, image: np.ndarray, canvas: np.ndarray, pad_color: tuple[int, int, int]) -> None:
-        x1, y1, x2, y2 = self.place
+    def paint(self, image: np.ndarray, canvas: np.ndarray, pad_rgb: tuple[int, int, int]) -> None:
+        x1, y1, x2, y2 = self.canvas_xyxy
         # OpenCV counts from the centres of pixels, and boxes from their edges.
-        matrix = np.column_stack([np.diag(self.gain_xy), self.shift_xy + (self.gain_xy - 1) / 2])
-        seen = cv2.warpAffine(image, matrix, (x2 - x1, y2 - y1), borderValue=pad_color[::-1])
-        cv2.transform(seen, self.colors, canvas[y1:y2, x1:x2])
+        shift_xy = self.shift_xy + (self.gain_xy - 1) / 2
+        matrix = np.column_stack([np.diag(self.gain_xy), shift_xy])
+        warped = cv2.warpAffine(image, matrix, (x2 - x1, y2 - y1), borderValue=pad_rgb[::-1])
+        cv2.transform(warped, self.color_matrix, dst=canvas[y1:y2, x1:x2])
 
     def labels(self) -> np.ndarray:
         """(n, 5): corners on the canvas, and class id."""
-        sample, (low, high) = self.sample, np.reshape(self.place, (2, 2))
-        corners = np.vstack([sample.xyxy, sample.ignored_xyxy]).reshape(-1, 2, 2)
-        corners = np.sort(corners * self.gain_xy + self.shift_xy + low, axis=1)
-        visible = corners.clip(low, high).reshape(-1, 4)
-        class_id = np.full(len(corners), IGNORED)
+        sample = self.sample
+        image_xyxy = np.vstack([sample.xyxy, sample.ignored_xyxy])
+        class_id = np.full(len(image_xyxy), IGNORED)
         class_id[: len(sample.xyxy)] = np.where(sample.is_crowd, IGNORED, sample.class_id)
-        least_side = (visible[:, 2:] - visible[:, :2]).min(axis=1)
-        class_id[(areas(visible) < _LEAST_VISIBLE * areas(corners.reshape(-1, 4))) | (least_side < _LEAST_SIDE)] = (
-            IGNORED
-        )
-        return np.column_stack([visible, class_id])[least_side > 0]
+
+        top_left, bottom_right = np.reshape(self.canvas_xyxy, (2, 2))
+        corners = image_xyxy.reshape(-1, 2, 2) * self.gain_xy + self.shift_xy + top_left
+        corners = np.sort(corners, axis=1)  # mirroring swaps them
+        whole_xyxy = corners.reshape(-1, 4)
+        visible_xyxy = corners.clip(top_left, bottom_right).reshape(-1, 4)
+
+        short_side = (visible_xyxy[:, 2:] - visible_xyxy[:, :2]).min(axis=1)
+        is_mostly_cut_off = areas(visible_xyxy) < _MIN_VISIBLE_SHARE * areas(whole_xyxy)
+        class_id[is_mostly_cut_off | (short_side < _MIN_SIDE_PX)] = IGNORED
+        return np.column_stack([visible_xyxy, class_id])[short_side > 0]
 
 
 def augment(
@@ -62,69 +79,98 @@ def augment(
     rng: np.random.Generator,
     class_weights: np.ndarray | None = None,
 ) -> tuple[np.ndarray, list[np.ndarray]]:
-    """A picture led by each sample, as (batch, height, width, 3) uint8 RGB, and each picture's (n, 5) labels.
+    """A picture for each sample, as (batch, height, width, 3) uint8 RGB, and each picture's (n, 5) labels.
 
-    Windows are placed over the objects of a class in proportion to its weight.
+    Mosaic and mixup take their other images from `samples` too. Windows are placed over the objects of a class in
+    proportion to its weight.
     """
     count = len(samples)
-    mixed = np.flatnonzero(rng.random(count) < settings.mixup)
-    leaders = [*samples, *(samples[one] for one in rng.integers(count, size=len(mixed)))]
-    plans = [_plan(leader, samples, canvas_hw, settings, rng, class_weights) for leader in leaders]
+    # Each picture that gets mixup is blended with an extra one. The extras are made alike, after the others.
+    mixup_targets = np.flatnonzero(rng.random(count) < settings.mixup)
+    extras = [samples[index] for index in rng.integers(count, size=len(mixup_targets))]
+    planner = _Planner(samples, canvas_hw, settings, rng, class_weights)
+    plans = [planner.plan(sample) for sample in [*samples, *extras]]
+
     canvases = np.empty((len(plans), *canvas_hw, 3), np.uint8)
-    for sample in dict.fromkeys(samples):
+    for sample in dict.fromkeys(samples):  # each one once
         image = sample.read()
         for canvas, windows in zip(canvases, plans, strict=True):
             for window in windows:
                 if window.sample is sample:
                     window.paint(image, canvas, pad_color)
-    labels = [np.vstack([window.labels() for window in windows]) for windows in plans]
-    for extra, target in enumerate(mixed, count):
-        share = rng.beta(32, 32)
-        canvases[target] = cv2.addWeighted(canvases[target], share, canvases[extra], 1 - share, 0)
+    labels = [_labels_of(windows) for windows in plans]
+
+    for extra, target in enumerate(mixup_targets, start=count):
+        share = rng.beta(_MIXUP_BETA, _MIXUP_BETA)
+        canvases[target] = cv2.addWeighted(canvases[target], share, canvases[extra], 1 - share, gamma=0)
         labels[target] = np.vstack([labels[target], labels[extra]])
     return canvases[:count], labels[:count]
 
 
-def _plan(
-    leader: Sample,
-    others: Sequence[Sample],
-    canvas_hw: tuple[int, int],
-    settings: Settings,
-    rng: np.random.Generator,
-    class_weights: np.ndarray | None,
-) -> list[Window]:
-    is_mosaic = rng.random() < settings.mosaic
-    rows, columns = ([0, int(side * rng.uniform(0.25, 0.75)), side] if is_mosaic else [0, side] for side in canvas_hw)
-    places = [(x1, y1, x2, y2) for (y1, y2), (x1, x2) in product(pairwise(rows), pairwise(columns))]
-    shown = [leader, *(others[one] for one in rng.integers(len(others), size=len(places) - 1))]
-    return [_window(sample, place, settings, rng, class_weights) for sample, place in zip(shown, places, strict=True)]
+def _labels_of(windows: Sequence[Window]) -> np.ndarray:
+    return np.vstack([window.labels() for window in windows])
 
 
-def _window(
-    sample: Sample,
-    place: tuple[int, int, int, int],
-    settings: Settings,
-    rng: np.random.Generator,
-    class_weights: np.ndarray | None,
-) -> Window:
-    """Its zoom is about that at which the runtime would show the image to the network, at one of the scales."""
-    zoom = settings.zoom ** rng.uniform(-1, 1) * rng.choice(settings.scales)  # a choice of one draws no number
-    gain_xy = zoom / np.array(fit(sample.size_hw, settings.size_hw).to_frame_xy)
-    place_xy = np.subtract(place[2:], place[:2])
-    slack = place_xy - gain_xy * sample.size_hw[::-1]  # negative where the image is the larger
-    shift_xy = slack * rng.random(2)
-    if len(sample.xyxy) and rng.random() < _AIMED_SHARE:
-        weights = np.ones(len(sample.xyxy)) if class_weights is None else class_weights[sample.class_id]
-        aimed_at = rng.choice(len(weights), p=weights / weights.sum())
-        centre = sample.xyxy[aimed_at].reshape(2, 2).mean(axis=0)
-        shift_xy = (place_xy * rng.random(2) - centre * gain_xy).clip(np.minimum(slack, 0), np.maximum(slack, 0))
-    if rng.random() < settings.flip:
-        gain_xy[0], shift_xy[0] = -gain_xy[0], place_xy[0] - shift_xy[0]
-    return Window(sample, place, gain_xy, shift_xy, _colors(settings.color_jitter, rng))
+@dataclass(frozen=True)
+class _Planner:
+    """Makes the random choices for the pictures of one batch."""
 
+    samples: Sequence[Sample]
+    canvas_hw: tuple[int, int]
+    settings: Settings
+    rng: np.random.Generator
+    class_weights: np.ndarray | None
 
-def _colors(jitter: float, rng: np.random.Generator) -> np.ndarray:
-    """Brightness, saturation and hue as one matrix: grey is scaled, and the rest is scaled and turned about grey."""
-    brightness, saturation, hue = jitter * rng.uniform(-1, 1, 3) * (1, 1.5, 0.4)
-    chroma = np.cos(hue) * (np.eye(3) - _GREY) + np.sin(hue) * _QUARTER_TURN
-    return ((1 + brightness) * (_GREY + max(1 + saturation, 0) * chroma))[::-1]
+    def plan(self, first: Sample) -> list[Window]:
+        """Windows that cover the canvas: one, or a mosaic of four. The first shows `first`."""
+        is_mosaic = self.rng.random() < self.settings.mosaic
+        height, width = self.canvas_hw
+        y_edges = self._edges(height, is_mosaic)
+        x_edges = self._edges(width, is_mosaic)
+        regions = []
+        for y1, y2 in pairwise(y_edges):
+            for x1, x2 in pairwise(x_edges):
+                regions.append((x1, y1, x2, y2))
+        others = [self.samples[index] for index in self.rng.integers(len(self.samples), size=len(regions) - 1)]
+        return [self._window(sample, region) for sample, region in zip([first, *others], regions, strict=True)]
+
+    def _edges(self, side: int, is_mosaic: bool) -> list[int]:
+        if not is_mosaic:
+            return [0, side]
+        return [0, int(side * self.rng.uniform(0.25, 0.75)), side]
+
+    def _window(self, sample: Sample, canvas_xyxy: _Xyxy) -> Window:
+        """Its zoom is about that at which the runtime would show the image to the network, at one of the scales."""
+        zoom = self.settings.zoom ** self.rng.uniform(-1, 1)
+        zoom *= self.rng.choice(self.settings.scales)  # with one scale, this draws no number
+        letterbox = fit(sample.size_hw, self.settings.size_hw)
+        gain_xy = zoom / np.array(letterbox.to_frame_xy)
+        window_wh = np.subtract(canvas_xyxy[2:], canvas_xyxy[:2])
+        shift_xy = self._shift(sample, gain_xy, window_wh)
+        if self.rng.random() < self.settings.flip:
+            gain_xy[0] = -gain_xy[0]
+            shift_xy[0] = window_wh[0] - shift_xy[0]
+        return Window(sample, canvas_xyxy, gain_xy, shift_xy, self._color_matrix())
+
+    def _shift(self, sample: Sample, gain_xy: np.ndarray, window_wh: np.ndarray) -> np.ndarray:
+        """Where the image's corner goes, such that the image fills the window or lies wholly inside it."""
+        slack_xy = window_wh - gain_xy * sample.size_hw[::-1]  # negative where the image is the larger
+        shift_xy = slack_xy * self.rng.random(2)
+        if len(sample.xyxy) and self.rng.random() < _SHARE_OVER_OBJECTS:
+            centre_xy = self._centre_of_an_object(sample)
+            place_in_window_xy = window_wh * self.rng.random(2)
+            shift_xy = place_in_window_xy - centre_xy * gain_xy
+            shift_xy = shift_xy.clip(np.minimum(slack_xy, 0), np.maximum(slack_xy, 0))
+        return shift_xy
+
+    def _centre_of_an_object(self, sample: Sample) -> np.ndarray:
+        weights = np.ones(len(sample.xyxy)) if self.class_weights is None else self.class_weights[sample.class_id]
+        chosen = self.rng.choice(len(weights), p=weights / weights.sum())
+        return sample.xyxy[chosen].reshape(2, 2).mean(axis=0)
+
+    def _color_matrix(self) -> np.ndarray:
+        """Brightness, saturation and hue as one matrix: grey is scaled, and the rest is scaled and turned about it."""
+        brightness, saturation, hue = self.settings.color_jitter * self.rng.uniform(-1, 1, size=3) * _JITTER_GAINS
+        chroma = np.cos(hue) * (np.eye(3) - _TO_GREY) + np.sin(hue) * _QUARTER_TURN_ABOUT_GREY
+        bgr_to_bgr = (1 + brightness) * (_TO_GREY + max(1 + saturation, 0) * chroma)
+        return bgr_to_bgr[::-1]

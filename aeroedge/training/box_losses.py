@@ -1,4 +1,4 @@
-"""How far a predicted box is from its label. Boxes are (..., 4) corners, and results (...)."""
+"""How far a predicted box is from its target. Boxes are (..., 4) corners, and results (...)."""
 
 import math
 
@@ -6,46 +6,57 @@ import torch
 from torch import Tensor
 
 _EPSILON = 1e-7
+_ANGLE_PADDING_PX = 1e-3  # atan2 has no gradient for a box with no size
 _SHAPE_POWER = 4  # Shape-IoU's theta
 
 
-def iou(found: Tensor, wanted: Tensor) -> Tensor:
-    low, high = torch.maximum(found[..., :2], wanted[..., :2]), torch.minimum(found[..., 2:], wanted[..., 2:])
-    shared = _area((high - low).clamp(min=0))
-    return shared / (_area(_sides(found)) + _area(_sides(wanted)) - shared + _EPSILON)
+def iou(predicted: Tensor, target: Tensor) -> Tensor:
+    top_left = torch.maximum(predicted[..., :2], target[..., :2])
+    bottom_right = torch.minimum(predicted[..., 2:], target[..., 2:])
+    intersection = _area((bottom_right - top_left).clamp(min=0))
+    union = _area(_size_wh(predicted)) + _area(_size_wh(target)) - intersection
+    return intersection / (union + _EPSILON)
 
 
-def ciou_loss(found: Tensor, wanted: Tensor) -> Tensor:
-    overlap = iou(found, wanted)
-    found_angle, wanted_angle = (torch.atan2(*(_sides(box) + 1e-3).unbind(-1)) for box in (found, wanted))
-    aspect = (2 / math.pi * (found_angle - wanted_angle)).square()
-    balance = (aspect / (1 - overlap + aspect + _EPSILON)).detach()
-    return 1 - overlap + _centre_offsets(found, wanted).sum(-1) + balance * aspect
+def ciou_loss(predicted: Tensor, target: Tensor) -> Tensor:
+    overlap = iou(predicted, target)
+    angle_error = _aspect_angle(predicted) - _aspect_angle(target)
+    aspect = (2 / math.pi * angle_error).square()
+    aspect_weight = (aspect / (1 - overlap + aspect + _EPSILON)).detach()  # the paper's alpha
+    return 1 - overlap + _centre_offsets(predicted, target).sum(dim=-1) + aspect_weight * aspect
 
 
-def shape_iou_loss(found: Tensor, wanted: Tensor) -> Tensor:
-    """AeroLight's equations 1 and 2. An error along the label's short side weighs more than one along its long side."""
-    found_sides, wanted_sides = _sides(found), _sides(wanted)
-    weights = 2 * wanted_sides.flip(-1) / wanted_sides.sum(-1, keepdim=True)  # x by the height, y by the width
-    distance = (weights * _centre_offsets(found, wanted)).sum(-1)
-    discrepancy = weights * (found_sides - wanted_sides).abs() / torch.maximum(found_sides, wanted_sides)
-    shape = (1 - torch.exp(-discrepancy)).pow(_SHAPE_POWER).sum(-1)
-    return 1 - iou(found, wanted) + (distance + shape) / 2
+def shape_iou_loss(predicted: Tensor, target: Tensor) -> Tensor:
+    """AeroLight's equations 1 and 2. An error along the target's short side weighs more than one along its long one."""
+    predicted_wh = _size_wh(predicted)
+    target_wh = _size_wh(target)
+    weights = 2 * target_wh.flip(-1) / target_wh.sum(dim=-1, keepdim=True)  # x by the height, y by the width
+    distance = (weights * _centre_offsets(predicted, target)).sum(dim=-1)
+    size_error = weights * (predicted_wh - target_wh).abs() / torch.maximum(predicted_wh, target_wh)
+    shape = (1 - torch.exp(-size_error)).pow(_SHAPE_POWER).sum(dim=-1)
+    return 1 - iou(predicted, target) + (distance + shape) / 2
 
 
 BOX_LOSSES = {"ciou": ciou_loss, "shape-iou": shape_iou_loss}
 
 
-def _sides(xyxy: Tensor) -> Tensor:
+def _size_wh(xyxy: Tensor) -> Tensor:
     return (xyxy[..., 2:] - xyxy[..., :2]).clamp(min=0)  # a head without DFL can turn a box inside out
 
 
-def _area(sides: Tensor) -> Tensor:
-    return sides[..., 0] * sides[..., 1]
+def _area(size_wh: Tensor) -> Tensor:
+    return size_wh[..., 0] * size_wh[..., 1]
 
 
-def _centre_offsets(found: Tensor, wanted: Tensor) -> Tensor:
-    """(..., 2): the squared offsets in x and y, over the squared diagonal of the box that holds both."""
-    hull = torch.maximum(found[..., 2:], wanted[..., 2:]) - torch.minimum(found[..., :2], wanted[..., :2])
-    offsets = (found[..., :2] + found[..., 2:] - wanted[..., :2] - wanted[..., 2:]) / 2
-    return offsets.square() / (hull.square().sum(-1, keepdim=True) + _EPSILON)
+def _aspect_angle(xyxy: Tensor) -> Tensor:
+    width, height = (_size_wh(xyxy) + _ANGLE_PADDING_PX).unbind(dim=-1)
+    return torch.atan2(width, height)
+
+
+def _centre_offsets(predicted: Tensor, target: Tensor) -> Tensor:
+    """(..., 2): the squared offsets in x and y, over the squared diagonal of the box that encloses both."""
+    bottom_right = torch.maximum(predicted[..., 2:], target[..., 2:])
+    top_left = torch.minimum(predicted[..., :2], target[..., :2])
+    enclosing_wh = bottom_right - top_left
+    offsets = (predicted[..., :2] + predicted[..., 2:] - target[..., :2] - target[..., 2:]) / 2
+    return offsets.square() / (enclosing_wh.square().sum(dim=-1, keepdim=True) + _EPSILON)

@@ -1,30 +1,41 @@
 """A run's folder: its checkpoints, its curves, and the state that it resumes from."""
 
 import csv
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import msgspec
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from aeroedge.core.errors import InputError, ModelError
 from aeroedge.core.files import decode_versioned, whole_file
+from aeroedge.core.option_names import option
 from aeroedge.core.overwriting import check_places
 from aeroedge.models.checkpoint import read_tensors, write_tensors
-from aeroedge.training.loss import PARTS
+from aeroedge.training.loss import LOSS_PARTS
 
-BEST, LAST, STATE = "best.safetensors", "last.safetensors", "state.safetensors"
-HISTORY, CURVES = "history.csv", "curves.png"
+BEST = "best.safetensors"
+LAST = "last.safetensors"
+STATE = "state.safetensors"
+HISTORY = "history.csv"
+CURVES = "curves.png"
+
 FORMAT_VERSION = 1
-_KEY = "aeroedge-run"
+_HEADER_KEY = "aeroedge-run"
+
+
+class MapScores(NamedTuple):
+    map50: float
+    map50_95: float
 
 
 class Point(msgspec.Struct):
-    """A point of the curves. The losses are means since the point before."""
+    """A point of the curves. The losses are means since the point before; only a validation has the mAPs."""
 
     epoch: float
     elapsed_s: float
@@ -41,59 +52,77 @@ class RunState(msgspec.Struct, kw_only=True):
     steps: int = 0
     images_seen: int = 0
     elapsed_s: float = 0
-    done: float = 0  # the share of the run
-    recorded_at: float = 0  # the share at the last point
-    loss_sums: list[float] = msgspec.field(default_factory=lambda: [0.0] * (len(PARTS) + 1))  # and how many steps
+    done: float = 0  # the fraction of the run
+    recorded_at: float = 0  # `done` at the last point
+    # Since the last point: the sum of each of LOSS_PARTS, and then the number of steps.
+    loss_sums: list[float] = msgspec.field(default_factory=lambda: [0.0] * (len(LOSS_PARTS) + 1))
     history: list[Point] = []
-    start_scores: tuple[float, float] | None = None  # the mAP50 and mAP50-95 of a checkpoint, before the first step
+    start_scores: MapScores | None = None  # of the checkpoint that is fine-tuned, before the first step
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """The system lets go of the lock when the process ends, however it does."""
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other runs out. The system releases the lock when the process ends, however it does."""
     check_places([], [folder])
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
     except filelock.Timeout as error:
-        raise InputError(f"Another process is training in {folder}. Wait for it, or give -o a new folder.") from error
+        raise InputError(
+            f"Another process is training in {folder}. Wait for it, or give {option('output')} a new folder."
+        ) from error
     with lock:
         yield
 
 
 def load_state(folder: Path, job: dict[str, Any]) -> tuple[RunState, dict[str, Tensor]]:
-    """A new state with no tensors, unless the folder holds this same job."""
-    if not (path := folder / STATE).exists():
-        if taken := [name for name in (BEST, LAST, HISTORY, CURVES) if (folder / name).exists()]:
-            raise InputError(f"{folder} holds {taken[0]} but no {STATE} to resume from. Give -o a new folder.")
+    """The saved state of this same job, and its tensors. For an unused folder, a new state and no tensors."""
+    path = folder / STATE
+    remedy = f"Give {option('output')} a new folder."
+    if not path.exists():
+        for name in (BEST, LAST, HISTORY, CURVES):
+            if (folder / name).exists():
+                raise InputError(f"{folder} holds {name} but no {STATE} to resume from. {remedy}")
         return RunState(job=job), {}
     tensors, header = read_tensors(path)
-    state = decode_versioned(header.get(_KEY, ""), path, RunState, FORMAT_VERSION, ModelError, "Give -o a new folder.")
-    if changes := [
-        f"{name} was {was} and is now {job.get(name)}" for name, was in state.job.items() if job.get(name) != was
-    ]:
+    state = decode_versioned(header.get(_HEADER_KEY, ""), path, RunState, FORMAT_VERSION, ModelError, remedy)
+    changes = []
+    for name, saved in state.job.items():
+        if job.get(name) != saved:
+            changes.append(f"{name} was {saved} and is now {job.get(name)}")
+    if changes:
         raise InputError(
             f"{folder} holds another run: {'; '.join(changes)}. "
-            "Repeat that run's command to resume it, or give -o a new folder."
+            f"Use that run's settings to resume it, or give {option('output')} a new folder."
         )
     return state, tensors
 
 
 def save_state(folder: Path, state: RunState, tensors: Mapping[str, Tensor]) -> None:
-    write_tensors(folder / STATE, tensors, _KEY, state)
+    write_tensors(folder / STATE, tensors, _HEADER_KEY, state)
 
 
 def write_history(folder: Path, history: list[Point]) -> None:
+    """As a table and as curves."""
     with whole_file(folder / HISTORY) as draft, draft.open("w", newline="") as file:
-        csv.writer(file).writerows([Point.__struct_fields__, *map(msgspec.structs.astuple, history)])
+        writer = csv.writer(file)
+        writer.writerow(Point.__struct_fields__)
+        writer.writerows(msgspec.structs.astuple(point) for point in history)
+
     figure = Figure(figsize=(10, 4), layout="constrained")
-    panels = {"Training loss": [f"{part}_loss" for part in PARTS], "Validation": ["map50", "map50_95"]}
-    for axes, (title, fields) in zip(figure.subplots(1, 2, sharex=True), panels.items(), strict=True):
-        for field in fields:
-            points = [point for point in history if getattr(point, field) is not None]
-            axes.plot([point.epoch for point in points], [getattr(point, field) for point in points], ".-", label=field)
-        axes.set(title=title, xlabel="Epoch", ylim=(0, None))
-        axes.grid(alpha=0.3)
-        axes.legend()
+    loss_axes, score_axes = figure.subplots(nrows=1, ncols=2, sharex=True)
+    _plot(loss_axes, history, title="Training loss", fields=[f"{part}_loss" for part in LOSS_PARTS])
+    _plot(score_axes, history, title="Validation", fields=["map50", "map50_95"])
     with whole_file(folder / CURVES) as draft:
         figure.savefig(draft, dpi=110)
+
+
+def _plot(axes: Axes, history: list[Point], title: str, fields: Sequence[str]) -> None:
+    for field in fields:
+        points = [point for point in history if getattr(point, field) is not None]
+        epochs = [point.epoch for point in points]
+        values = [getattr(point, field) for point in points]
+        axes.plot(epochs, values, ".-", label=field)
+    axes.set(title=title, xlabel="Epoch", ylim=(0, None))
+    axes.grid(alpha=0.3)
+    axes.legend()

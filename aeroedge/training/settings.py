@@ -12,7 +12,8 @@ from aeroedge.models.catalog import PAPERS_SIZE_HW
 
 Count = Annotated[int, Meta(ge=1)]
 Side = Annotated[int, Meta(ge=64, le=MAX_INPUT_SIDE)]
-Scales = Annotated[tuple[Annotated[float, Meta(ge=0.25, le=4)], ...], Meta(min_length=1, max_length=8)]
+Scale = Annotated[float, Meta(ge=0.25, le=4)]
+Scales = Annotated[tuple[Scale, ...], Meta(min_length=1, max_length=8)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 PAPERS_EPOCHS = 300
 
@@ -38,7 +39,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     small_target_aware: bool
     ema: bool = True
 
-    balance: Share = 0.0  # how much more often rare classes are shown; see rarity.py
+    balance: Share = 0.0  # how much more often rare classes are shown; see class_balance.py
     mosaic: Share = 1.0
     mixup: Share
     color_jitter: Share = 0.4
@@ -48,36 +49,52 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     finish: Share = 0.1  # of the run, on whole frames with no mosaic or mixup
 
     def size_at(self, scale: float) -> tuple[int, int]:
-        return fitting_size_hw((round(scale * self.size_hw[0]), round(scale * self.size_hw[1])))
+        """`size_hw` times `scale`, rounded up to what a network takes."""
+        height, width = self.size_hw
+        return fitting_size_hw((round(scale * height), round(scale * width)))
 
 
-_AERO_YOLO26 = {
-    **{"batch": 8, "optimizer": "musgd", "learning_rate": 0.01, "weight_decay": 5e-4},
-    **{"box_loss": "ciou", "small_target_aware": True, "mixup": 0.0},
+_OPTIMIZER_RATES = {
+    "musgd": {"learning_rate": 0.01, "weight_decay": 5e-4},
+    "adamw": {"learning_rate": 1e-3, "weight_decay": 0.05},
 }
-_AEROLIGHT = {
-    **{"batch": 16, "optimizer": "adamw", "learning_rate": 1e-3, "weight_decay": 0.05},
-    **{"box_loss": "shape-iou", "small_target_aware": False, "mixup": 0.1},
+_AERO_YOLO26_RECIPE = {
+    "batch": 8,
+    "optimizer": "musgd",
+    "box_loss": "ciou",
+    "small_target_aware": True,
+    "mixup": 0.0,
+    **_OPTIMIZER_RATES["musgd"],
+}
+_AEROLIGHT_RECIPE = {
+    "batch": 16,
+    "optimizer": "adamw",
+    "box_loss": "shape-iou",
+    "small_target_aware": False,
+    "mixup": 0.1,
+    **_OPTIMIZER_RATES["adamw"],
 }
 
 
-def settings_for(architecture: str, given: dict[str, Any]) -> Settings:
-    """The architecture's recipe, changed by `given`, whose values may be text."""
-    if unknown := given.keys() - set(Settings.__struct_fields__):
+def settings_for(architecture: str, overrides: dict[str, Any]) -> Settings:
+    """The architecture's recipe, changed by `overrides`, whose values may be text."""
+    unknown = overrides.keys() - set(Settings.__struct_fields__)
+    if unknown:
         raise InputError(f"There is no setting {min(unknown)!r}. There are: {', '.join(Settings.__struct_fields__)}.")
-    recipe = dict(_AEROLIGHT if architecture == "aerolight" else _AERO_YOLO26)
-    if "minutes" not in given:
-        recipe["epochs"] = PAPERS_EPOCHS
-    if (optimizer := given.get("optimizer")) in ("adamw", "musgd"):  # one's rates would not suit the other
-        donor = _AEROLIGHT if optimizer == "adamw" else _AERO_YOLO26
-        recipe |= {name: donor[name] for name in ("learning_rate", "weight_decay")}
-    if isinstance(scales := given.get("scales"), str):
-        given = given | {"scales": [part.strip() for part in scales.split(",")]}
+    values: dict[str, Any] = dict(_AEROLIGHT_RECIPE if architecture == "aerolight" else _AERO_YOLO26_RECIPE)
+    if "minutes" not in overrides:
+        values["epochs"] = PAPERS_EPOCHS
+    optimizer = str(overrides.get("optimizer"))
+    if optimizer in _OPTIMIZER_RATES:  # one optimiser's rates would not suit the other
+        values |= _OPTIMIZER_RATES[optimizer]
+    values |= overrides
+    if isinstance(values.get("scales"), str):
+        values["scales"] = [part.strip() for part in values["scales"].split(",")]
     try:
-        settings = msgspec.convert(recipe | given, Settings, strict=False)
+        settings = msgspec.convert(values, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"A training setting is not valid: {error}. docs/training.md lists them.") from error
-    if not (settings.epochs or settings.minutes):
+    if settings.epochs is None and settings.minutes is None:
         raise InputError("The run has no end. Give it epochs or minutes.")
     check_input_size(settings.size_at(max(settings.scales)))
     return settings

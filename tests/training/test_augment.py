@@ -7,7 +7,7 @@ import pytest
 from aeroedge.data.dataset import Sample
 from aeroedge.training.augment import IGNORED, augment
 from aeroedge.training.batches import Batches, phases_of
-from aeroedge.training.rarity import Rarity
+from aeroedge.training.class_balance import ClassBalance
 from aeroedge.training.settings import settings_for
 from tests.support.datasets import PLAIN, sample
 
@@ -77,10 +77,10 @@ def test_each_epoch_shows_every_image_once_in_a_new_order(monkeypatch):
 def test_a_rare_class_is_shown_more_often_and_with_no_balance_each_image_once():
     samples = [sample([[0, 0, 9, 9]], [0])] * 96 + [sample([[0, 0, 9, 9]] * 2, [0, 2])] * 4 + [sample([])] * 12
     rng = np.random.default_rng(0)
-    assert sorted(Rarity.of(samples, balance=0).epoch_order(rng)) == list(range(112))
-    rarity = Rarity.of(samples, balance=0.5)
-    assert rarity.class_weights[[0, 2]].tolist() == [1, 5]
-    times_shown = np.bincount(rarity.epoch_order(rng), minlength=112)
+    assert sorted(ClassBalance.of(samples, balance=0).epoch_order(rng)) == list(range(112))
+    balance = ClassBalance.of(samples, balance=0.5)
+    assert balance.class_weights[[0, 2]].tolist() == [1, 5]
+    times_shown = np.bincount(balance.epoch_order(rng), minlength=112)
     assert times_shown.sum() == 112 and set(times_shown[96:100]) <= {4, 5} and times_shown[:96].max() == 1
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from aeroedge import InputError, build_engine, fine_tune
 from aeroedge.compiler.int8.ranges import METHODS, least_squares_cut
-from aeroedge.training import fine_tune as tuning
+from aeroedge.training import distillation
 
 
 def test_tuning_lowers_the_error_and_travels_with_the_folder(onnx_file, frames_folder, monkeypatch):
@@ -21,7 +21,7 @@ def test_tuning_lowers_the_error_and_travels_with_the_folder(onnx_file, frames_f
 
 
 def test_weights_that_do_worse_are_not_kept(onnx_file, frames_folder, monkeypatch):
-    monkeypatch.setattr(tuning, "_BIAS_RATE", 1.0)
+    monkeypatch.setattr(distillation, "_BIAS_RATE", 1.0)
     table = fine_tune(onnx_file, frames_folder, "tuned.json", steps=2)
     assert table.tuning_errors[1] > table.tuning_errors[0] and not table.tuned
 

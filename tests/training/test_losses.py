@@ -38,7 +38,7 @@ def inside(xyxy):
     return ((xyxy[:, None, :2] <= CENTRES) & (xyxy[:, None, 2:] > CENTRES)).all(2)
 
 
-def dense_weights(labels, logits, predicted, cells_each, small_target_aware):
+def dense_weights(labels, logits, predicted, cells_per_object, small_target_aware):
     """(objects, cells) for one image."""
     xyxy, class_id = labels[labels[:, 4] >= 0, :4], labels[labels[:, 4] >= 0, 4].astype(int)
     centre, sides = (xyxy[:, :2] + xyxy[:, 2:]) / 2, np.maximum(xyxy[:, 2:] - xyxy[:, :2], 8 * small_target_aware)
@@ -47,22 +47,22 @@ def dense_weights(labels, logits, predicted, cells_each, small_target_aware):
     alignment = logits.double().sigmoid().numpy().T[class_id] ** 0.5 * np.maximum(overlap, 1e-9) ** 6 * reached
     chosen = reached & ((-alignment).argsort(1).argsort(1) < 10)
     chosen &= overlap * chosen == (overlap * chosen).max(0, initial=0)
-    chosen &= (-alignment * chosen).argsort(1).argsort(1) < cells_each
+    chosen &= (-alignment * chosen).argsort(1).argsort(1) < cells_per_object
     best_alignment, best_overlap = ((values * chosen).max(1, keepdims=True) for values in (alignment, overlap))
     return alignment * chosen / np.maximum(best_alignment, 1e-300) * best_overlap
 
 
 @pytest.mark.parametrize("small_target_aware", [False, True])
-@pytest.mark.parametrize("cells_each", [1, 10])
-def test_sparse_assignment_is_the_dense_one(cells_each, small_target_aware):
+@pytest.mark.parametrize("cells_per_object", [1, 10])
+def test_sparse_assignment_is_the_dense_one(cells_per_object, small_target_aware):
     for seed in range(25):
         labels, logits, _, predicted = random_case(seed)
         targets = make_targets(labels, SIZE_HW, STRIDES, small_target_aware)
         pair_xyxy = torch.tensor(predicted).flatten(0, 1)[targets.pair_cell]
-        cell, weight = assign(targets, logits.flatten(0, 1), pair_xyxy, cells_each)
+        cell, weight = assign(targets, logits.flatten(0, 1), pair_xyxy, cells_per_object)
         found = torch.zeros(len(cell), len(CENTRES)).scatter_add_(1, cell % len(CENTRES), weight)
         images = zip(labels, logits, predicted, strict=True)
-        expected = np.vstack([dense_weights(*image, cells_each, small_target_aware) for image in images])
+        expected = np.vstack([dense_weights(*image, cells_per_object, small_target_aware) for image in images])
         np.testing.assert_allclose(found[:-1], expected, atol=1e-4)
         assert not found[-1].any()
 

@@ -17,7 +17,7 @@ from aeroedge.data.scenes import write_scenes
 from aeroedge.models.catalog import STARTER_FILE
 from aeroedge.models.checkpoint import Checkpoint, read_tensors
 from aeroedge.training import loop
-from aeroedge.training.run_folder import claimed
+from aeroedge.training.run_folder import MapScores, locked
 from tests.support.datasets import PLAIN, TINY_HW, write_tiny_set
 
 BRIEF = {"size_hw": TINY_HW, "batch": 4, "epochs": 4, "validations": 1, "precision": "fp32"}
@@ -159,7 +159,7 @@ def test_a_folder_is_never_overwritten_by_another_run(tiny_set):
         train("aerolight", tiny_set, epochs=2, generated=2)
     with pytest.raises(InputError, match="another run: data was"):
         train("aerolight", write_tiny_set("fewer", 3), epochs=1, generated=2)
-    with claimed(Path("run")), pytest.raises(InputError, match="Another process"):
+    with locked(Path("run")), pytest.raises(InputError, match="Another process"):
         train("aerolight", tiny_set, epochs=1, generated=2)
     Path("run/state.safetensors").unlink()
     with pytest.raises(InputError, match=r"holds best\.safetensors but no state"):
@@ -175,7 +175,7 @@ def test_a_run_that_diverges_stops_and_writes_no_checkpoint(tiny_set, monkeypatc
 
 
 def test_fine_tuning_shows_the_starting_score_and_best_is_never_worse(monkeypatch):
-    scores = iter([(0.6, 0.4), (0.5, 0.3)])
+    scores = iter([MapScores(0.6, 0.4), MapScores(0.5, 0.3)])
     monkeypatch.setattr(loop.Loop, "_score", lambda _: next(scores))
     data, notes = write_tiny_set("data", 4), []
     for _ in range(2):  # the second call finds the run finished
