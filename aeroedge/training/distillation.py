@@ -124,11 +124,16 @@ def distil(teacher: TorchGraph, student: Int8Student, inputs: Iterator[Tensor], 
 
 
 def _loss(logits: Tensor, distances: Tensor, teacher_logits: Tensor, teacher_distances: Tensor) -> Tensor:
-    """Logits are (1, classes, cells), and distances (1, 4, cells). A box counts where the teacher sees an object."""
+    """A box counts where the teacher sees an object.
+
+    Logits are (1, classes, cells). Distances are (1, 4, cells), with an oriented box's angle as a fifth row.
+    """
     teacher_scores = teacher_logits.sigmoid()
     cell_weight = teacher_scores.amax(dim=1, keepdim=True) ** 2
-    box_wh = (teacher_distances[:, :2] + teacher_distances[:, 2:]).clamp(min=_MIN_BOX_SIDE)
-    relative_error = (distances - teacher_distances) / box_wh.repeat(1, 2, 1)
+    box_wh = (teacher_distances[:, :2] + teacher_distances[:, 2:4]).clamp(min=_MIN_BOX_SIDE)
+    error_unit = torch.ones_like(teacher_distances)  # an angle's error is taken as it is
+    error_unit[:, :4] = box_wh.repeat(1, 2, 1)
+    relative_error = (distances - teacher_distances) / error_unit
     box_loss = (cell_weight * relative_error**2).sum()
     class_loss = F.binary_cross_entropy_with_logits(logits, teacher_scores, reduction="sum")
     return (class_loss + _BOX_GAIN * box_loss) / (cell_weight.sum() + _EXTRA_CELL_WEIGHT)

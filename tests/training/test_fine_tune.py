@@ -6,6 +6,7 @@ import pytest
 from aeroedge import InputError, build_engine, fine_tune
 from aeroedge.compiler.int8.ranges import METHODS, least_squares_cut
 from aeroedge.training import distillation
+from tests.support import families
 
 
 def test_tuning_lowers_the_error_and_travels_with_the_folder(onnx_file, frames_folder, monkeypatch):
@@ -33,3 +34,11 @@ def test_bad_jobs(onnx_file, frames_folder, output, steps, message):
     with pytest.raises(InputError, match=message):
         fine_tune(onnx_file, shutil.copy(frames_folder / "frame0.png", "."), output, steps=steps)
     assert not Path(output).exists()
+
+
+def test_an_oriented_model_is_tuned_too(frames_folder, monkeypatch):
+    monkeypatch.setitem(METHODS, "mse", lambda counts: least_squares_cut(counts) // 2)  # ranges that clip
+    model = families.save(Path("obb.onnx"), "oriented", score_bias=-1.7)
+    table = fine_tune(model, frames_folder, "tuned.json", steps=30, method="mse")
+    before, after = table.tuning_errors
+    assert after < before and table.tuned
