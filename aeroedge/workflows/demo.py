@@ -20,7 +20,7 @@ from aeroedge.core.progress import Progress, silent
 from aeroedge.data.scenes import generate_flight, write_scenes
 from aeroedge.models.catalog import STARTER
 from aeroedge.video.outputs.ffmpeg_encoder import write_video
-from aeroedge.video.outputs.review.writer import PAGE as REVIEW_PAGE
+from aeroedge.video.outputs.review.writer import PAGE_FILE as REVIEW_PAGE
 from aeroedge.workflows.benchmarking import benchmark_engines
 from aeroedge.workflows.detect import detect
 
