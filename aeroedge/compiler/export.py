@@ -8,7 +8,7 @@ import onnx
 
 from aeroedge.compiler import graphs
 from aeroedge.compiler.graphs import NodeMaker, Tensor
-from aeroedge.compiler.importing.options import ModelOptions, metadata_of, write_metadata
+from aeroedge.compiler.importing.options import ModelOptions, copy_metadata, write_metadata
 from aeroedge.compiler.importing.source import Source, load_source
 from aeroedge.core.contract import Contract, Head, InputSpec
 from aeroedge.core.files import whole_file
@@ -16,8 +16,8 @@ from aeroedge.core.notices import warn
 from aeroedge.core.overwriting import EXPORT, check_outputs
 from aeroedge.core.progress import Progress, silent
 
-_OURS = "aeroedge/decode/"
-_USUAL = InputSpec((640, 640))
+_PREFIX = "aeroedge/decode/"
+_OUTPUT_NAME = "output0"  # as in Ultralytics' exports
 
 
 def export(
@@ -38,46 +38,76 @@ def export(
     with whole_file(Path(output)) as draft:
         source = load_source(model, weights, options, progress)
         draft.write_bytes(_with_yolo_output(source).SerializeToString())
-    spec = source.contract.input
-    if msgspec.structs.replace(spec, pad_color=_USUAL.pad_color, size_hw=_USUAL.size_hw) != _USUAL:
+    if not _has_yolo_preprocessing(source.contract.input):
         warn(f"{output} takes other input than the letterboxed RGB from 0 to 1 that YOLO tools assume. Tell them so.")
     return source.contract
 
 
+def output_shape(head: Head) -> tuple[int, int, int]:
+    angle_rows = 1 if head.is_oriented else 0
+    return 1, 4 + len(head.class_names) + angle_rows, head.cell_count
+
+
+def _has_yolo_preprocessing(spec: InputSpec) -> bool:
+    """InputSpec's defaults are YOLO's. The padding's colour matters too little to warn of."""
+    yolo_spec = InputSpec(spec.size_hw)
+    return msgspec.structs.replace(spec, pad_color=yolo_spec.pad_color) == yolo_spec
+
+
 def _with_yolo_output(source: Source) -> onnx.ModelProto:
-    graph, head, cells = graphs.to_graph(source.model), source.contract.head, source.contract.cells()[None]
-    (logits, distances), node = graph.outputs, NodeMaker(graph, _OURS)
-    left_top, right_bottom = node.slice(distances, 0, 2, axis=1), node.slice(distances, 2, 4, axis=1)
-    last_rows = [node("Sigmoid", logits)]
-    if head.angle:
-        radians = node.slice(distances, 4, 5, axis=1)
-        if head.angle == "logit":
-            radians = node("Mul", node("Sub", node("Sigmoid", radians), 0.25), np.pi)
-        offset = _turned(node, node("Mul", node("Sub", right_bottom, left_top), 0.5), radians)
-        centre, size = node("Add", offset, cells[:, :2]), node("Add", left_top, right_bottom)
-        last_rows.append(radians)
-    else:
-        low, high = node("Sub", cells[:, :2], left_top), node("Add", cells[:, :2], right_bottom)
-        centre, size = node("Mul", node("Add", low, high), 0.5), node("Sub", high, low)
-    boxes = node("Mul", node("Concat", centre, size, axis=1), cells[:, 2:])
-    output = node("Concat", boxes, *last_rows, axis=1)
-    if clash := graph.tensors().get("output0"):
-        clash.name += "/inner"
-    output.name, output.shape = "output0", output_shape(head)
+    head = source.contract.head
+    graph = graphs.to_graph(source.model)
+    logits, distances = graph.outputs
+    output = _decode(NodeMaker(graph, _PREFIX), logits, distances, source.contract)
+
+    namesake = graph.tensors().get(_OUTPUT_NAME)
+    if namesake is not None:
+        namesake.name += "/inner"
+    output.name = _OUTPUT_NAME
+    output.shape = output_shape(head)
     graph.outputs = [output]
+
     model = graphs.to_model(graph)
-    onnx.helper.set_model_props(model, metadata_of(source.model))
+    copy_metadata(source.model, model)
     write_metadata(model, source.contract, layout=None if head.is_oriented else "xywh")
     return model
 
 
-def output_shape(head: Head) -> tuple[int, int, int]:
-    return 1, 4 + len(head.class_names) + head.is_oriented, head.cell_count
+def _decode(make: NodeMaker, logits: Tensor, distances: Tensor, contract: Contract) -> Tensor:
+    """(1, rows, cells): xywh in pixels, the scores, and any angle."""
+    cells = contract.cells()[None]
+    cell_centres = cells[:, :2]
+    strides = cells[:, 2:]
+    left_top = make.slice(distances, 0, 2, axis=1)
+    right_bottom = make.slice(distances, 2, 4, axis=1)
+    scores = make("Sigmoid", logits)
+
+    if contract.head.is_oriented:
+        radians = make.slice(distances, 4, 5, axis=1)
+        if contract.head.angle == "logit":  # as in core.contract.radians_of
+            half_turns = make("Sub", make("Sigmoid", radians), 0.25)
+            radians = make("Mul", half_turns, np.pi)
+        upright_offset = make("Mul", make("Sub", right_bottom, left_top), 0.5)
+        centre = make("Add", _rotate(make, upright_offset, radians), cell_centres)
+        size = make("Add", left_top, right_bottom)
+        after_boxes = [scores, radians]
+    else:
+        min_xy = make("Sub", cell_centres, left_top)
+        max_xy = make("Add", cell_centres, right_bottom)
+        centre = make("Mul", make("Add", min_xy, max_xy), 0.5)
+        size = make("Sub", max_xy, min_xy)
+        after_boxes = [scores]
+
+    xywh_in_strides = make("Concat", centre, size, axis=1)
+    xywh_px = make("Mul", xywh_in_strides, strides)
+    return make("Concat", xywh_px, *after_boxes, axis=1)
 
 
-def _turned(node: NodeMaker, xy: Tensor, radians: Tensor) -> Tensor:
-    x, y = node.slice(xy, 0, 1, axis=1), node.slice(xy, 1, 2, axis=1)
-    cos, sin = node("Cos", radians), node("Sin", radians)
-    turned_x = node("Sub", node("Mul", x, cos), node("Mul", y, sin))
-    turned_y = node("Add", node("Mul", x, sin), node("Mul", y, cos))
-    return node("Concat", turned_x, turned_y, axis=1)
+def _rotate(make: NodeMaker, xy: Tensor, radians: Tensor) -> Tensor:
+    x = make.slice(xy, 0, 1, axis=1)
+    y = make.slice(xy, 1, 2, axis=1)
+    cos = make("Cos", radians)
+    sin = make("Sin", radians)
+    rotated_x = make("Sub", make("Mul", x, cos), make("Mul", y, sin))
+    rotated_y = make("Add", make("Mul", x, sin), make("Mul", y, cos))
+    return make("Concat", rotated_x, rotated_y, axis=1)

@@ -240,9 +240,9 @@ def test_a_layout_that_is_right_changes_nothing():
 @pytest.mark.parametrize(
     ("family", "ending", "options", "layout", "message"),
     [
-        ("yolox", None, {"is_decoded": False}, "xywh-objectness", r"known \(YOLOX\): leave --layout out"),
-        ("yolov8", "deepstream", {"classes": 2}, "xyxy", "leave --layout out"),
-        ("yolov5", None, {}, "xywh", "leave --layout out"),
+        ("yolox", None, {"is_decoded": False}, "xywh-objectness", r"known \(YOLOX\): leave `layout` out"),
+        ("yolov8", "deepstream", {"classes": 2}, "xyxy", "leave `layout` out"),
+        ("yolov5", None, {}, "xywh", "leave `layout` out"),
         ("yolov5", None, {"is_decoded": False}, None, "anchors' sizes are not in the file.*--grid"),
         ("detr", None, {"picks_queries": False}, None, "does not pick them as RT-DETR does"),
     ],

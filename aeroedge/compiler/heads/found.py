@@ -6,16 +6,16 @@ from aeroedge.compiler.graphs import Tensor
 from aeroedge.compiler.importing.options import ModelOptions
 from aeroedge.core.contract import Head
 
-YOLOV6 = ModelOptions(iou=0.45)  # its releases have two kinds of head
+YOLOV6_DEFAULTS = ModelOptions(iou=0.45)  # shared, since its releases have two kinds of head
 
 
 class FoundHead(NamedTuple):
-    """The contract's two tensors, as new ends of the graph."""
+    """The two tensors that will become the graph's outputs, and what they mean."""
 
     logits: Tensor
     distances: Tensor
-    head: Head  # with classes that have only numbers
-    usual: ModelOptions = ModelOptions()  # how the family's makers run it
+    head: Head  # its classes are only numbered so far, unless the user stated a layout
+    defaults: ModelOptions = ModelOptions()  # the preprocessing and NMS settings of the family's own code
 
 
 def numbered_classes(count: int) -> tuple[str, ...]:

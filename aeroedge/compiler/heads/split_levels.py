@@ -2,37 +2,45 @@
 
 import numpy as np
 
-from aeroedge.compiler.graphs import NodeMaker
-from aeroedge.compiler.heads.found import YOLOV6, FoundHead
+from aeroedge.compiler.graphs import NodeMaker, channels_of
+from aeroedge.compiler.heads.found import YOLOV6_DEFAULTS, FoundHead
 from aeroedge.compiler.heads.levels import (
-    channels_of,
     class_and_box_layers,
+    convolution_of_channels,
     distances_of,
     find_levels,
     grid_head,
-    rows_of,
 )
 from aeroedge.compiler.heads.probe import Probe
 from aeroedge.compiler.importing.options import ModelOptions
 
-_OURS = "aeroedge/levels/"
-_DAMO = ModelOptions(scale=1.0, placement="corner", pad_color=(0, 0, 0))
+_PREFIX = "aeroedge/levels/"
+_DAMO_DEFAULTS = ModelOptions(scale=1.0, placement="corner", pad_color=(0, 0, 0))
 
 
 def find_split_head(probe: Probe) -> FoundHead | None:
     levels = find_levels(probe.graph, probe.spec, layers_each=2)
-    if not (levels and (layers := class_and_box_layers(probe, list(levels.values())))):
+    if not levels:
+        return None
+    layers = class_and_box_layers(probe, list(levels.values()))
+    if layers is None:
         return None
     class_layers, box_layers = layers
-    node, channels = NodeMaker(probe.graph, _OURS), channels_of(class_layers[0])
-    distances = distances_of(node, box_layers)
+    make = NodeMaker(probe.graph, _PREFIX)
+    distances = distances_of(make, box_layers)
 
-    def reading(family: str, usual: ModelOptions, class_count: int, centre: float) -> FoundHead:
-        logits = node.joined([rows_of(node, layer, np.arange(class_count)) for layer in class_layers], class_count)
-        return FoundHead(logits, distances, grid_head(family, class_count, levels, probe.spec, centre=centre), usual)
+    def candidate(family: str, defaults: ModelOptions, class_count: int, centre: float) -> FoundHead:
+        class_maps = [convolution_of_channels(make, layer, np.arange(class_count)) for layer in class_layers]
+        logits = make.concat_levels(class_maps, rows=class_count)
+        head = grid_head(family, class_count, levels, probe.spec, centre=centre)
+        return FoundHead(logits, distances, head, defaults)
 
-    readings = [reading("YOLOv6", YOLOV6, channels, centre=0.5)]
-    if channels_of(box_layers[0]) > 4:
+    class_channels = channels_of(class_layers[0])
+    candidates = [candidate("YOLOv6", YOLOV6_DEFAULTS, class_channels, centre=0.5)]
+    has_dfl = channels_of(box_layers[0]) > 4
+    if has_dfl:
         # DAMO-YOLO measures from each cell's corner. Its older weights have one class more, which it cuts off.
-        readings += [reading("DAMO-YOLO", _DAMO, count, centre=0.0) for count in (channels, channels - 1) if count]
-    return next(filter(probe.confirms, readings), None)
+        candidates.append(candidate("DAMO-YOLO", _DAMO_DEFAULTS, class_channels, centre=0.0))
+        if class_channels > 1:
+            candidates.append(candidate("DAMO-YOLO", _DAMO_DEFAULTS, class_channels - 1, centre=0.0))
+    return next((found for found in candidates if probe.confirms(found)), None)

@@ -5,7 +5,7 @@ that grows with the square of the area. Windows go into the batch axis, so the a
 """
 
 from math import ceil, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,19 +13,20 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from aeroedge.compiler import graphs
-from aeroedge.compiler.graphs import Graph, Node
-from aeroedge.compiler.importing.options import metadata_of
+from aeroedge.compiler.graphs import Graph, Node, Tensor, add_node, ints
+from aeroedge.compiler.importing.options import copy_metadata
 from aeroedge.core.contract import Contract
 
 SizeHW = tuple[int, int]
-_Step = tuple[str, list[np.ndarray], dict[str, Any]]  # an operator, its constant inputs and its attributes
-_WITHIN_ATTENTION = {"MatMul", "Softmax", "Transpose", "Reshape", "Split", "Slice", "Mul", "Div"}
+_ATTENTION_OPS = {"MatMul", "Softmax", "Transpose", "Reshape", "Split", "Slice", "Mul", "Div"}
 
 
 class _Attention(NamedTuple):
-    entries: list[Node]  # Reshapes from a map to a list of cells
-    inner: list[Node]
-    exits: list[Node]  # and back
+    """The nodes of one attention block."""
+
+    entries: list[Node]  # the Reshapes from a map to a list of cells
+    inner: list[Node]  # all but the exits
+    exits: list[Node]  # the Reshapes back to a map
     map_hw: SizeHW
 
 
@@ -34,29 +35,35 @@ def with_attention_windows(
 ) -> tuple[onnx.ModelProto, Contract]:
     """Attention of any other form, as with position embeddings or areas of its own, is left as it is."""
     size_hw = contract.input.size_hw
-    counts = tuple(max(1, round(side / window)) for side, window in zip(size_hw, window_hw, strict=True))
-    if counts == (1, 1):
+    windows_down = max(1, round(size_hw[0] / window_hw[0]))
+    windows_across = max(1, round(size_hw[1] / window_hw[1]))
+    if windows_down == windows_across == 1:
         return model, contract
     graph = graphs.to_graph(model)
-    around_each = (_attention_around(node, size_hw) for node in graph.nodes if node.op == "Softmax")
-    if not (found := list(filter(None, around_each))):
+    candidates = [_attention_around(softmax, size_hw) for softmax in graphs.with_op(graph.nodes, "Softmax")]
+    blocks = [attention for attention in candidates if attention is not None]
+    if not blocks:
         return model, contract
-    for attention in found:
-        _split_into_windows(graph, attention, _cells_by_window(attention.map_hw, counts))
+    for attention in blocks:
+        _split_into_windows(graph, attention, _cells_by_window(attention.map_hw, windows_down, windows_across))
     windowed = graphs.to_model(graph)
-    onnx.helper.set_model_props(windowed, metadata_of(model))
+    copy_metadata(model, windowed)
     return windowed, msgspec.structs.replace(contract, attention_window_hw=window_hw)
 
 
 def _attention_around(softmax: Node, size_hw: SizeHW) -> _Attention | None:
+    """None unless the softmax weighs each cell of a map against every other, in a block that can take a batch."""
     scores_shape = softmax.outputs[0].shape
-    cells = scores_shape[-1]
-    if len(scores_shape) < 3 or scores_shape[-2] != cells:
+    cell_count = scores_shape[-1]
+    if len(scores_shape) < 3 or scores_shape[-2] != cell_count:
         return None
 
-    def is_map(tensor: graphs.Tensor) -> bool:
-        shape = tensor.shape
-        return len(shape) == 4 and shape[2] * size_hw[1] == shape[3] * size_hw[0] and prod(shape[2:]) == cells
+    def is_map(tensor: Tensor) -> bool:
+        if len(tensor.shape) != 4:
+            return False
+        height, width = tensor.shape[2:]
+        has_input_proportions = height * size_hw[1] == width * size_hw[0]
+        return has_input_proportions and height * width == cell_count
 
     def is_entry(node: Node) -> bool:
         return node.op == "Reshape" and is_map(node.inputs[0])
@@ -64,66 +71,91 @@ def _attention_around(softmax: Node, size_hw: SizeHW) -> _Attention | None:
     def is_exit(node: Node) -> bool:
         return node.op == "Reshape" and is_map(node.outputs[0])
 
-    def neighbours(node: Node) -> list[Node]:
+    def neighbours_in_block(node: Node) -> list[Node]:
         before = [] if is_entry(node) else graphs.producers(node)
-        return before + ([] if is_exit(node) else graphs.consumers(node))
+        after = [] if is_exit(node) else graphs.consumers(node)
+        return before + after
 
-    nodes = list(graphs.reach([softmax], neighbours, through=lambda node: node.op in _WITHIN_ATTENTION).values())
-    entries, exits = list(filter(is_entry, nodes)), list(filter(is_exit, nodes))
-    inner = [node for node in nodes if not is_exit(node)]
-    if not (entries and exits and all(_treats_cells_alike(node, cells) for node in inner)):
+    block = graphs.reach([softmax], neighbours_in_block, through=lambda node: node.op in _ATTENTION_OPS).values()
+    entries = [node for node in block if is_entry(node)]
+    exits = [node for node in block if is_exit(node)]
+    inner = [node for node in block if not is_exit(node)]
+    if not entries or not exits or not all(_works_on_windows(node, cell_count) for node in inner):
         return None
-    return _Attention(entries, inner, exits, tuple(entries[0].inputs[0].shape[2:]))
+    return _Attention(entries, inner, exits, map_hw=tuple(entries[0].inputs[0].shape[2:]))
 
 
-def _treats_cells_alike(node: Node, cells: int) -> bool:
-    """It keeps the batch axis first and the cells on axes of their own, and has no constant for each cell."""
-    shapes = [tensor.shape for tensor in node.outputs]
-    has_weights = any(graphs.is_constant(x) and graphs.is_float32(x) and x.values.size > 1 for x in node.inputs)
-    moves_batch_axis = node.op == "Transpose" and node.attrs.get("perm", [1])[0] != 0
-    keeps_axes = all(shape[0] == 1 and cells in shape for shape in shapes)
-    is_unambiguous = node.op != "Reshape" or list(shapes[0]).count(cells) == 1
-    return node.op in _WITHIN_ATTENTION and keeps_axes and is_unambiguous and not (has_weights or moves_batch_axis)
+def _works_on_windows(node: Node, cell_count: int) -> bool:
+    """It must keep the batch axis first and the cells on axes of their own, and have no constant for each cell."""
+    if node.op not in _ATTENTION_OPS:
+        return False
+    constants = [tensor for tensor in node.inputs if graphs.is_constant(tensor) and graphs.is_float32(tensor)]
+    if any(constant.values.size > 1 for constant in constants):
+        return False
+    if node.op == "Transpose":
+        order = node.attrs.get("perm")  # with none, the axes are reversed
+        if order is None or order[0] != 0:
+            return False
+    shapes = [graphs.shape_of(tensor) for tensor in node.outputs]
+    if node.op == "Reshape" and shapes[0].count(cell_count) != 1:  # its new target would be ambiguous
+        return False
+    return all(cell_count in shape and shape[0] == 1 for shape in shapes)
 
 
-def _cells_by_window(map_hw: SizeHW, counts: tuple[int, ...]) -> np.ndarray:
-    """(windows, cells of one): positions in the flattened map. Windows that do not divide it overlap a little."""
-    spans = []
-    for side, count in zip(map_hw, counts, strict=True):
-        length = ceil(side / count)
-        spans.append(np.linspace(0, side - length, count).round().astype(np.int64)[:, None] + np.arange(length))
-    rows, columns = spans
-    return (rows[:, None, :, None] * map_hw[1] + columns[None, :, None, :]).reshape(prod(counts), -1)
+def _cells_by_window(map_hw: SizeHW, windows_down: int, windows_across: int) -> np.ndarray:
+    """(windows, cells of a window): positions in the flattened map."""
+    height, width = map_hw
+    rows = _positions_by_window(height, windows_down)
+    columns = _positions_by_window(width, windows_across)
+    # (windows down, windows across, rows of a window, columns of a window)
+    positions = rows[:, None, :, None] * width + columns[None, :, None, :]
+    return positions.reshape(windows_down * windows_across, -1)
+
+
+def _positions_by_window(side: int, window_count: int) -> np.ndarray:
+    """(windows, a window's length), along one side. Windows that do not divide the side overlap a little."""
+    length = ceil(side / window_count)
+    starts = np.linspace(0, side - length, window_count).round().astype(np.int64)
+    return starts[:, None] + np.arange(length)
 
 
 def _split_into_windows(graph: Graph, attention: _Attention, cells_by_window: np.ndarray) -> None:
-    all_cells, (windows, cells) = prod(attention.map_hw), cells_by_window.shape
-    _, first_place_by_cell = np.unique(cells_by_window, return_index=True)
+    for entry in attention.entries:
+        _gather_windows_before(graph, entry, cells_by_window)
+    for exit_node in attention.exits:
+        _merge_windows_before(graph, exit_node, cells_by_window)
 
-    def chain(tensor: graphs.Tensor, name: str, steps: list[_Step]) -> graphs.Tensor:
-        for number, (op, constants, attributes) in enumerate(steps):
-            tensor = graphs.add_node(graph, op, [tensor, *constants], f"{name}/windows/{number}", **attributes)
-        return tensor
-
-    for node in attention.entries:
-        channels = node.inputs[0].shape[1]
-        steps: list[_Step] = [
-            ("Reshape", [np.array([1, channels, all_cells])], {}),
-            ("Gather", [cells_by_window], {"axis": 2}),
-            ("Transpose", [], {"perm": [0, 2, 1, 3]}),  # (1, windows, channels, cells)
-        ]
-        node.inputs[0] = chain(node.inputs[0], node.outputs[0].name, steps)
-    for node in attention.exits:
-        channels = node.outputs[0].shape[1]
-        steps = [
-            ("Reshape", [np.array([1, windows, channels, cells])], {}),
-            ("Transpose", [], {"perm": [0, 2, 1, 3]}),
-            ("Reshape", [np.array([1, channels, windows * cells])], {}),
-            ("Gather", [first_place_by_cell.astype(np.int64)], {"axis": 2}),
-        ]
-        node.inputs[0] = chain(node.inputs[0], node.outputs[0].name, steps)
+    cells_in_map = prod(attention.map_hw)
+    window_count, cells_in_window = cells_by_window.shape
     for node in attention.inner:
         for tensor in node.outputs:
-            tensor.shape = (windows, *(cells if side == all_cells else side for side in tensor.shape[1:]))
+            sides = [cells_in_window if side == cells_in_map else side for side in tensor.shape[1:]]
+            tensor.shape = (window_count, *sides)
         if node.op == "Reshape":
-            node.inputs[1] = gs.Constant(f"{node.outputs[0].name}/windows", np.array(node.outputs[0].shape, np.int64))
+            output = node.outputs[0]
+            node.inputs[1] = gs.Constant(f"{output.name}/windows", ints(*output.shape))
+
+
+def _gather_windows_before(graph: Graph, entry: Node, cells_by_window: np.ndarray) -> None:
+    """Give the entry (1, windows, channels, cells of a window) in place of its map."""
+    prefix = f"{entry.outputs[0].name}/windows/"
+    feature_map = entry.inputs[0]
+    _, channels, height, width = feature_map.shape
+    flat = add_node(graph, "Reshape", [feature_map, ints(1, channels, height * width)], prefix + "0")
+    by_window = add_node(graph, "Gather", [flat, cells_by_window], prefix + "1", axis=2)
+    entry.inputs[0] = add_node(graph, "Transpose", [by_window], prefix + "2", perm=[0, 2, 1, 3])
+
+
+def _merge_windows_before(graph: Graph, exit_node: Node, cells_by_window: np.ndarray) -> None:
+    """Give the exit (1, channels, cells of the map). A cell that lies in two windows is taken from the first."""
+    prefix = f"{exit_node.outputs[0].name}/windows/"
+    channels = graphs.channels_of(exit_node)
+    window_count, cells_in_window = cells_by_window.shape
+    _, first_position_by_cell = np.unique(cells_by_window, return_index=True)
+
+    by_window_shape = ints(1, window_count, channels, cells_in_window)
+    by_window = add_node(graph, "Reshape", [exit_node.inputs[0], by_window_shape], prefix + "0")
+    by_channel = add_node(graph, "Transpose", [by_window], prefix + "1", perm=[0, 2, 1, 3])
+    flat = add_node(graph, "Reshape", [by_channel, ints(1, channels, window_count * cells_in_window)], prefix + "2")
+    positions = first_position_by_cell.astype(np.int64)
+    exit_node.inputs[0] = add_node(graph, "Gather", [flat, positions], prefix + "3", axis=2)
