@@ -10,69 +10,87 @@ import onnx
 import onnx.inliner
 import onnx_graphsurgeon as gs
 
-from aeroedge.compiler.graphs import IR_VERSION, OPSET, add_node, is_constant
+from aeroedge.compiler.graphs import IR_VERSION, OPSET, Graph, Node, add_node, ints, is_constant
 from aeroedge.compiler.importing.inputs import fix_inputs
 from aeroedge.compiler.rewrites.exactness import check_exact
 from aeroedge.core.contract import InputSpec
 from aeroedge.core.errors import ModelError, first_line
+from aeroedge.core.option_names import option
 from aeroedge.runtime.graph_files import external_places
 from aeroedge.runtime.widening import to_float32
 
 MAX_MODEL_BYTES = 1_000_000_000  # four times the largest YOLO; protobuf itself ends at 2 GB
 NMS_PLUGINS = {"EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT"}
+_QUANTIZING_OPS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
+_STDERR = 2  # the file descriptor
 
 
 def read_onnx(path: Path) -> onnx.ModelProto:
-    remedy = "Copy or export it again."
+    """With its external weights, which must lie in its own folder. Sizes are checked before anything is read."""
     _check_size(path, path.stat().st_size)
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
-        _check_size(path, sum(file.stat().st_size for file in _weight_files(model, path)))
+        weights_bytes = sum(file.stat().st_size for file in _weight_files(model, path))
+        _check_size(path, weights_bytes)
         onnx.load_external_data_for_model(model, str(path.parent))
-        if any(external_places(model)):  # as in a sparse tensor, which ONNX Runtime would go on to look for
-            raise ValueError("some of its weights cannot be loaded")
     except ModelError:
         raise
-    except Exception as error:  # from protobuf, the file system, or the check on external weights
-        raise ModelError(f"{path} is cut off or is not an ONNX file ({first_line(error)}). {remedy}") from error
+    except Exception as error:  # from protobuf or the file system
+        raise _not_onnx(path, first_line(error)) from error
+    if any(external_places(model)):  # onnx does not load a sparse tensor's, and ONNX Runtime would go looking for them
+        raise _not_onnx(path, "some of its weights cannot be loaded")
     if not (model.graph.node and model.graph.output and model.opset_import):
-        raise ModelError(f"{path} is cut off or is not an ONNX file (it holds no complete graph). {remedy}")
+        raise _not_onnx(path, "it holds no complete graph")
     return model
+
+
+def _not_onnx(path: Path, reason: str) -> ModelError:
+    return ModelError(f"{path} is cut off or is not an ONNX file ({reason}). Copy or export it again.")
 
 
 def _weight_files(model: onnx.ModelProto, path: Path) -> set[Path]:
     folder = path.parent.resolve()
-    files = {place: (folder / place).resolve() for place in external_places(model)}
-    if outside := [place for place, file in files.items() if not file.is_relative_to(folder)]:
-        raise ModelError(f"{path} keeps weights in {outside[0]}, outside its folder. Export it again, as one file.")
-    return set(files.values())
+    files = set()
+    for location in external_places(model):
+        file = (folder / location).resolve()
+        if not file.is_relative_to(folder):
+            raise ModelError(f"{path} keeps weights in {location}, outside its folder. Export it again, as one file.")
+        files.add(file)
+    return files
 
 
 def _check_size(path: Path, size_bytes: int) -> None:
     if size_bytes > MAX_MODEL_BYTES:
-        found_mb, limit_mb = size_bytes // 10**6, MAX_MODEL_BYTES // 10**6
+        found_mb = size_bytes // 10**6
+        limit_mb = MAX_MODEL_BYTES // 10**6
         raise ModelError(f"{path} holds {found_mb:,} MB, and the limit is {limit_mb:,}. Use a smaller model.")
 
 
 def simplify(model: onnx.ModelProto, spec: InputSpec) -> onnx.ModelProto:
+    """A simplified copy that takes `spec`'s shape. It is checked to compute what the model does."""
     import onnxsim  # slow to load, and a rebuild does not need it
 
     try:
-        static = _static_float32(onnx.inliner.inline_local_functions(model), spec)  # inlining also copies
+        inlined = onnx.inliner.inline_local_functions(model)  # a copy, so it may be changed in place
+        static = _to_static_float32(inlined, spec)
         with _native_stderr_dropped():
-            simple = onnx.shape_inference.infer_shapes(_tidy(onnxsim.simplify(static)[0]), strict_mode=True)
+            simplified, _ = onnxsim.simplify(static)
+            _tidy(simplified)
+            simplified = onnx.shape_inference.infer_shapes(simplified, strict_mode=True)
     except ModelError:
         raise
     except Exception as error:  # three libraries look at the graph, each with errors of its own
+        height, width = spec.size_hw
         raise ModelError(
-            f"The model is not a valid graph for a {spec.size_hw[1]}x{spec.size_hw[0]} input: {first_line(error)}\n"
-            f"Export it again with opset={OPSET}, or give a --size that is a multiple of its largest stride."
+            f"The model is not a valid graph for a {width}x{height} input: {first_line(error)}\n"
+            f"Export it again with opset={OPSET}, or give a {option('size_hw')} that is a multiple of its largest "
+            "stride."
         ) from error
-    check_exact(static, simple, spec, "Simplifying")
-    return simple
+    check_exact(static, simplified, spec, "Simplifying")
+    return simplified
 
 
-def _static_float32(model: onnx.ModelProto, spec: InputSpec) -> onnx.ModelProto:
+def _to_static_float32(model: onnx.ModelProto, spec: InputSpec) -> onnx.ModelProto:
     _check_operators(model)
     _tidy(model)
     # Recorded shapes may be symbolic or stale; they are all inferred again.
@@ -89,40 +107,63 @@ def _static_float32(model: onnx.ModelProto, spec: InputSpec) -> onnx.ModelProto:
 @contextmanager
 def _native_stderr_dropped() -> Iterator[None]:
     """onnxsim's C++ prints a warning for each constant that it only manages to fold in a later round."""
-    with os.fdopen(os.dup(2), "wb") as original, Path(os.devnull).open("wb") as null:
-        os.dup2(null.fileno(), 2)
+    with os.fdopen(os.dup(_STDERR), "wb") as original, Path(os.devnull).open("wb") as null:
+        os.dup2(null.fileno(), _STDERR)
         try:
             yield
         finally:
-            os.dup2(original.fileno(), 2)
+            os.dup2(original.fileno(), _STDERR)
 
 
-def _tidy(model: onnx.ModelProto) -> onnx.ModelProto:
-    """In place: nodes in running order (FP16 converters append theirs), constants as weights, no NMS plugin."""
+def _tidy(model: onnx.ModelProto) -> None:
+    """In place: Constant nodes become weights, an NMS plugin is cut off, and the nodes are sorted.
+
+    FP16 converters append their Casts, and so leave the nodes out of order.
+    """
     graph = gs.import_onnx(model)
     for node in list(graph.nodes):
         if node.op == "Constant" and "value" in node.attrs and node.outputs[0] not in graph.outputs:
-            node.outputs.pop().to_constant(node.attrs["value"].values)
-        elif node.op == "Resize":  # old exports give an empty tensor for what is left out, and TensorRT warns of it
-            node.inputs = [gs.Variable.empty() if is_constant(x) and not x.values.size else x for x in node.inputs]
-        elif node.op in NMS_PLUGINS:  # only TensorRT can run it, so the graph ends at its boxes and scores
-            # Its boxes may have an extra axis: (1, cells, 1, 4).
-            boxes = add_node(graph, "Reshape", [node.inputs[0], np.array([1, -1, 4], np.int64)], "aeroedge/nms_boxes")
-            graph.outputs = [tensor.to_variable(np.float32, [None] * 3) for tensor in (boxes, node.inputs[1])]
-    model.graph.CopyFrom(gs.export_onnx(graph.cleanup().toposort(), do_type_check=False).graph)
-    return model
+            output = node.outputs.pop()
+            output.to_constant(node.attrs["value"].values)
+        elif node.op == "Resize":
+            _leave_out_empty_inputs(node)
+        elif node.op in NMS_PLUGINS:
+            _end_before_plugin(graph, node)
+    graph.cleanup().toposort()
+    model.graph.CopyFrom(gs.export_onnx(graph, do_type_check=False).graph)
+
+
+def _leave_out_empty_inputs(node: Node) -> None:
+    """Old exports give an empty tensor for an optional input that they do not use, and TensorRT warns of it."""
+    for position, tensor in enumerate(list(node.inputs)):
+        if is_constant(tensor) and tensor.values.size == 0:
+            node.inputs[position] = gs.Variable.empty()
+
+
+def _end_before_plugin(graph: Graph, plugin: Node) -> None:
+    """Only TensorRT can run an NMS plugin, so the graph returns the boxes and scores that go into it."""
+    boxes, scores = plugin.inputs[:2]
+    boxes = add_node(graph, "Reshape", [boxes, ints(1, -1, 4)], "aeroedge/nms_boxes")  # may be (1, cells, 1, 4)
+    graph.outputs = [tensor.to_variable(np.float32, shape=[None, None, None]) for tensor in (boxes, scores)]
 
 
 def _check_operators(model: onnx.ModelProto) -> None:
-    used = {(node.op_type, node.domain.removeprefix("ai.onnx")) for node in model.graph.node}
-    if any(op in ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear") for op, _ in used):
-        raise ModelError("The model is already quantized. Give the float model; --precision int8 calibrates it.")
-    if unknown := sorted(
-        f"{domain}::{op}".lstrip(":")
-        for op, domain in used
-        if op not in NMS_PLUGINS and (domain or not onnx.defs.has(op))
-    ):
+    nodes = model.graph.node
+    if any(node.op_type in _QUANTIZING_OPS for node in nodes):
         raise ModelError(
-            f"The model uses {', '.join(unknown)}, which is not a standard ONNX operator. "
+            f"The model is already quantized. Give the float model; {option('precision', 'int8')} calibrates it."
+        )
+    unknown = set()
+    for node in nodes:
+        if node.op_type in NMS_PLUGINS:
+            continue
+        domain = node.domain.removeprefix("ai.onnx")  # the standard domain is written so, or left empty
+        if domain:
+            unknown.add(f"{domain}::{node.op_type}")
+        elif not onnx.defs.has(node.op_type):
+            unknown.add(node.op_type)
+    if unknown:
+        raise ModelError(
+            f"The model uses {', '.join(sorted(unknown))}, which is not a standard ONNX operator. "
             "Rewrite that layer with standard operators and export the model again."
         )
