@@ -1,1 +1,1 @@
-"""From boxes to objects: ids that follow them, and a record of each."""
+"""Multi-object tracking from a moving camera: stable ids, a record of each object, and where to search next."""

@@ -1,4 +1,4 @@
-"""Boxes that show an object which another box already shows."""
+"""Duplicates and fragments: boxes on an object that another box already covers."""
 
 import re
 from collections.abc import Sequence
@@ -9,51 +9,73 @@ import numpy as np
 from aeroedge.core import oriented
 from aeroedge.core.boxes import areas, paired_intersections, pairs_along_x, survivors
 
-_TWIN_IOU = 0.55
-_PIECE_SHARE = 0.7  # of the smaller box, within the larger
-_PEOPLE = re.compile(r"\b(person|people|pedestrian|human|rider|cyclist|swimmer|man|woman|child|worker)s?\b", re.I)
+_DUPLICATE_IOU = 0.55  # above this, two boxes are one object, even if their classes differ
+_FRAGMENT_SHARE = 0.7  # of the smaller box's area. With more of it inside the larger box, the two are one object.
+_EPSILON_PX2 = 1e-9  # keeps a box with no area from dividing by zero
+_PEOPLE = re.compile(
+    r"\b(person|people|pedestrian|human|rider|cyclist|swimmer|man|woman|child|worker)s?\b", re.IGNORECASE
+)
 
 
 def people_among(class_names: Sequence[str]) -> np.ndarray:
-    """A detector takes a van for a car, but a person and what they ride are two objects in one place."""
+    """A mask of the classes that are people.
+
+    Other classes may be merged, since a detector confuses vans with cars. But a person and what they ride are two
+    objects in one place.
+    """
     return np.array([bool(_PEOPLE.search(name.replace("_", " "))) for name in class_names], bool)
 
 
 class Overlaps(NamedTuple):
-    """Pairs of boxes, both of people or both not, that overlap. The first of each is the earlier row."""
+    """Pairs of overlapping boxes, of which both are people or neither is. `first` is the lower row of each pair."""
 
     first: np.ndarray
     second: np.ndarray
     iou: np.ndarray
-    share_of_smaller: np.ndarray
+    share_of_smaller: np.ndarray  # the intersection over the smaller box's area
 
 
-def overlaps_of(xyxy: np.ndarray, is_person: np.ndarray, corners: np.ndarray | None) -> Overlaps:
-    """Oriented boxes go by their `corners`: side by side on a slant, their upright boxes overlap widely."""
-    one, other = pairs_along_x(xyxy[:, 0], xyxy[:, 2])
-    near = (xyxy[one, 1] < xyxy[other, 3]) & (xyxy[other, 1] < xyxy[one, 3]) & (is_person[one] == is_person[other])
-    first, second = np.minimum(one, other)[near], np.maximum(one, other)[near]
+def find_overlaps(xyxy: np.ndarray, is_person: np.ndarray, corners: np.ndarray | None) -> Overlaps:
+    """Oriented boxes are measured by their `corners`: side by side on a slant, their upright boxes overlap widely."""
+    row_a, row_b = pairs_along_x(xyxy[:, 0], xyxy[:, 2])
+    overlaps_in_y = (xyxy[row_a, 1] < xyxy[row_b, 3]) & (xyxy[row_b, 1] < xyxy[row_a, 3])
+    is_candidate = overlaps_in_y & (is_person[row_a] == is_person[row_b])
+    first = np.minimum(row_a, row_b)[is_candidate]
+    second = np.maximum(row_a, row_b)[is_candidate]
+
     if corners is None:
-        a, b = xyxy[first], xyxy[second]
-        shared, area_a, area_b = paired_intersections(a, b) + 1e-9, areas(a), areas(b)
+        first_boxes = xyxy[first]
+        second_boxes = xyxy[second]
+        intersection = paired_intersections(first_boxes, second_boxes) + _EPSILON_PX2
+        first_area = areas(first_boxes)
+        second_area = areas(second_boxes)
     else:
-        a, b = corners[first], corners[second]
-        shared, area_a, area_b = oriented.paired_intersections(a, b) + 1e-9, oriented.areas(a), oriented.areas(b)
-    return Overlaps(
-        first, second, shared / (area_a + area_b - shared + 2e-9), shared / (np.minimum(area_a, area_b) + 1e-9)
-    )
+        first_boxes = corners[first]
+        second_boxes = corners[second]
+        intersection = oriented.paired_intersections(first_boxes, second_boxes) + _EPSILON_PX2
+        first_area = oriented.areas(first_boxes)
+        second_area = oriented.areas(second_boxes)
+
+    union = first_area + second_area - intersection + 2 * _EPSILON_PX2
+    smaller_area = np.minimum(first_area, second_area) + _EPSILON_PX2
+    return Overlaps(first, second, iou=intersection / union, share_of_smaller=intersection / smaller_area)
 
 
-def singles(overlaps: Overlaps, count: int) -> np.ndarray:
-    """A mask, for boxes in order of confidence: of two that are nearly the same, the less sure goes."""
-    is_twin = overlaps.iou > _TWIN_IOU
-    return survivors(count, overlaps.first[is_twin], overlaps.second[is_twin])
+def suppress_duplicates(overlaps: Overlaps, box_count: int) -> np.ndarray:
+    """NMS across classes, as a mask of the boxes that stay. The boxes must be in order of falling confidence."""
+    is_duplicate = overlaps.iou > _DUPLICATE_IOU
+    return survivors(box_count, overlaps.first[is_duplicate], overlaps.second[is_duplicate])
 
 
-def pieces(overlaps: Overlaps, is_followed: np.ndarray) -> np.ndarray:
-    """A mask of boxes in or around a followed or surer one, as a cab is in its truck. They start no track."""
-    first, second = (side[overlaps.share_of_smaller > _PIECE_SHARE] for side in overlaps[:2])
-    is_piece = np.zeros(len(is_followed), bool)
-    is_piece[second] = True
-    is_piece[first[is_followed[second]]] = True
-    return is_piece
+def find_fragments(overlaps: Overlaps, is_matched: np.ndarray) -> np.ndarray:
+    """A mask of the boxes that lie in or around a more confident box, or one that is matched to a track.
+
+    The cab of a truck is an example. The boxes must be in order of falling confidence.
+    """
+    is_nested = overlaps.share_of_smaller > _FRAGMENT_SHARE
+    more_confident = overlaps.first[is_nested]
+    less_confident = overlaps.second[is_nested]
+    is_fragment = np.zeros(len(is_matched), bool)
+    is_fragment[less_confident] = True
+    is_fragment[more_confident[is_matched[less_confident]]] = True
+    return is_fragment

@@ -1,4 +1,8 @@
-"""One frame's boxes, made ready to be paired with tracks."""
+"""One frame's detections, filtered and made ready for association with tracks.
+
+A box's relative score is its confidence divided by its class's threshold. Boxes under 1 are low-score boxes, as in
+ByteTrack: they keep a track going, but no object is reported on them alone.
+"""
 
 from collections.abc import Sequence
 
@@ -6,38 +10,49 @@ import numpy as np
 
 from aeroedge.core.detections import Detections
 from aeroedge.runtime.decode import check_share
-from aeroedge.tracking.doubles import overlaps_of, pieces, singles
+from aeroedge.tracking.doubles import find_fragments, find_overlaps, suppress_duplicates
 from aeroedge.tracking.tracks import Tracks
 
-# A box's strength is its confidence over its class's threshold.
-WEAKEST_SHARE, _MOST_STRENGTH = 0.4, 3
+WEAKEST_SHARE = 0.4  # the relative score at or under which a box is ignored
+_MAX_RELATIVE_SCORE = 3  # a cap, so that no single box can confirm a track at the usual frame rate
+_MIN_THRESHOLD = 1e-3  # confidences are divided by it
 
 
 def checked_thresholds(confidence: float | Sequence[float]) -> np.ndarray:
-    """One for all classes, or one for each."""
-    for threshold in np.ravel(confidence).tolist():
+    """The confidence thresholds as an array: one for all classes, or one for each."""
+    thresholds = np.ravel(confidence)
+    for threshold in thresholds.tolist():
         check_share("confidence", threshold)
-    return np.maximum(np.ravel(confidence), 1e-3)
+    return np.maximum(thresholds, _MIN_THRESHOLD)
 
 
-class Sightings:
-    """`seen` has one row for each object: weaker boxes, and the less sure of two on one object, are left out."""
+class Observations:
+    """The detections that are worth tracking, most confident first, with duplicates removed.
+
+    `observed` holds them as tracks of one frame, and `rows` says where each is in `found`.
+    `thresholds` and `is_person` are indexed by class.
+    """
 
     def __init__(
-        self, found: Detections, thresholds: np.ndarray, is_person: np.ndarray, time_s: float, size_wh: np.ndarray
+        self, found: Detections, thresholds: np.ndarray, is_person: np.ndarray, time_s: float, frame_wh: np.ndarray
     ) -> None:
-        strength = np.minimum(found.confidence / thresholds.take(found.class_id, mode="clip"), _MOST_STRENGTH)
-        candidates = np.argsort(-found.confidence, kind="stable")
-        candidates = candidates[strength[candidates] > WEAKEST_SHARE]
-        self._count = len(candidates)
+        box_thresholds = thresholds.take(found.class_id, mode="clip")  # one threshold then serves every class
+        relative_score = np.minimum(found.confidence / box_thresholds, _MAX_RELATIVE_SCORE)
+        by_confidence = np.argsort(-found.confidence, kind="stable")
+        candidates = by_confidence[relative_score[by_confidence] > WEAKEST_SHARE]
         corners = None if found.xyxyxyxy is None else found.xyxyxyxy[candidates]
-        self._overlaps = overlaps_of(found.xyxy[candidates], is_person[found.class_id[candidates]], corners)
-        self._single = singles(self._overlaps, self._count).nonzero()[0]
-        self.rows = candidates[self._single]  # where `found` has each of `seen`
-        self.seen = Tracks.of(found[self.rows], strength[self.rows], len(is_person), time_s, size_wh)
 
-    def unclaimed(self, followed: np.ndarray) -> np.ndarray:
-        """A mask of those that may start a track, given the rows of `seen` that tracks have taken."""
-        is_followed = np.zeros(self._count, bool)
-        is_followed[self._single[followed]] = True
-        return ~(is_followed | pieces(self._overlaps, is_followed))[self._single]
+        self._candidate_count = len(candidates)
+        self._overlaps = find_overlaps(found.xyxy[candidates], is_person[found.class_id[candidates]], corners)
+        self._kept = suppress_duplicates(self._overlaps, self._candidate_count).nonzero()[0]  # among the candidates
+        self.rows = candidates[self._kept]
+        self.observed = Tracks.from_detections(
+            found[self.rows], relative_score[self.rows], class_count=len(is_person), time_s=time_s, frame_wh=frame_wh
+        )
+
+    def may_start_track(self, matched_rows: np.ndarray) -> np.ndarray:
+        """A mask over `observed`, of those that are neither matched to a track nor a fragment of another box."""
+        is_matched = np.zeros(self._candidate_count, bool)
+        is_matched[self._kept[matched_rows]] = True
+        is_explained = is_matched | find_fragments(self._overlaps, is_matched)
+        return ~is_explained[self._kept]

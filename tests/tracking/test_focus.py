@@ -76,13 +76,13 @@ def test_no_spot_waits_longer_than_a_sweep_whatever_the_tracks_ask_for(seed):
     for _ in range(3 * sweep):
         spots = spots @ homography[:2, :2].T + homography[:2, 2]
         planner.coverage.advance(motion, 2 * sweep)
-        chosen = planner.choose(passes, greedy, objects=0)
+        chosen = planner.choose(passes, greedy, object_count=0)
         tiles = planner.regions[chosen[chosen < len(planner.tiles)]]
         whole_frame_looks += len(chosen) - len(tiles)
         is_looked_at = ((spots[:, None] >= tiles[:, :2]) & (spots[:, None] <= tiles[:, 2:])).all(axis=2).any(axis=1)
         is_in_view = ((spots >= 0) & (spots <= FRAME_HW[::-1])).all(axis=1)
         waited = (waited + 1) * (is_in_view & ~is_looked_at)
-        assert max(waited.max(), planner.oldest_frames) <= sweep
+        assert max(waited.max(), planner.longest_wait_frames) <= sweep
     assert whole_frame_looks >= 2
 
 
@@ -123,7 +123,7 @@ def test_the_budget_follows_the_board_and_gives_way_to_dropped_frames():
 
     def passes_after(frames, pass_ms, dropped=0):
         for _ in range(frames):
-            budget.note((dropped + 1) / 30, dropped, pass_ms / 1e3, other_s=0.004)
+            budget.update((dropped + 1) / 30, dropped, pass_ms / 1e3, other_s=0.004)
         return budget.passes
 
     assert passes_after(10, 4.5) == passes_after(1, 300) == 5

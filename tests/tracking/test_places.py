@@ -79,16 +79,16 @@ def stood_and_left():
     return flight, first
 
 
-def test_a_standing_object_is_the_same_after_an_outage_until_it_has_rested_too_long():
+def test_a_standing_object_is_the_same_after_an_outage_until_it_is_forgotten():
     flight, first = stood_and_left()
     assert flight.see([(2, 1)], 21, [7]) == [first] and (first.frames, flight.ledger.counts[0]) == (4, 1)
     flight.see([], 30, [])
     assert not flight.gone
-    flight.see([], 22 + ledger.RESTS_FOR_S, [])
+    flight.see([], 22 + ledger.REMEMBER_FOR_S, [])
     assert flight.gone == [first] and first.has_gone
 
 
-def test_one_that_only_passes_a_resting_object_does_not_carry_it_off():
+def test_one_that_only_passes_a_remembered_object_does_not_carry_it_off():
     flight, first = stood_and_left()
     for step in range(10):
         (passing,) = flight.see([(0, 3 * step)], 21 + step / 2, [7])
@@ -97,8 +97,8 @@ def test_one_that_only_passes_a_resting_object_does_not_carry_it_off():
     assert sorted(one.id for one in flight.ledger.take_gone()) == [1, 7]
 
 
-def test_only_so_many_objects_rest(monkeypatch):
-    monkeypatch.setattr(ledger, "MOST_RESTING", 3)
+def test_only_so_many_objects_are_remembered(monkeypatch):
+    monkeypatch.setattr(ledger, "MAX_REMEMBERED", 3)
     flight = Flight()
     for step in range(5):
         flight.see([(100 * step, 0)])

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from aeroedge import Detections, Tracker
-from aeroedge.tracking.camera_motion import Motion, find_jolt
-from aeroedge.tracking.picture_motion import _near
+from aeroedge.tracking.camera_motion import Motion, find_sudden_motion
+from aeroedge.tracking.picture_motion import _similarity_at
 from benchmarks.flights import FLIGHTS, as_detected, manoeuvres, score_ids, search
 
 NAMES = ("car", "van", "motor", "Person")
@@ -67,15 +67,15 @@ def test_any_jolt_within_reach_is_found():
     for _ in range(50):
         before = rng.uniform(0, 1000, (60, 2)) @ (1, 1j)
         jolt = Motion(np.exp(1j * rng.uniform(-0.09, 0.09)), rng.uniform(-150, 150, 2) @ (1, 1j))
-        found = find_jolt(before, rng.permutation(jolt(before))[:50], 20, 0)
+        found = find_sudden_motion(before, rng.permutation(jolt(before))[:50], 20, 0)
         assert np.median(np.abs(found(before) - jolt(before))) < 5
-    assert find_jolt(before, rng.uniform(0, 1000, (50, 2)) @ (1, 1j), 20, 0) is None
+    assert find_sudden_motion(before, rng.uniform(0, 1000, (50, 2)) @ (1, 1j), 20, 0) is None
 
 
 def test_a_turn_and_zoom_are_read_back_from_their_homography():
     rng = np.random.default_rng(0)
     for a, b, x, y, scale in rng.uniform(0.5, 2, (20, 5)):
-        found = _near(scale * np.array([[a, -b, x], [b, a, y], [0, 0, 1]]), *rng.uniform(0, 999, 2))
+        found = _similarity_at(scale * np.array([[a, -b, x], [b, a, y], [0, 0, 1]]), *rng.uniform(0, 999, 2))
         assert found == pytest.approx((complex(a, b), complex(x, y)))
 
 

@@ -1,4 +1,4 @@
-"""Tracks that are looked at only now and then, and carried in between."""
+"""A tracker for frames that are searched only in part. Between searches, a track is carried by prediction."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,42 +8,55 @@ import numpy as np
 from aeroedge.core.boxes import areas, intersections
 from aeroedge.core.detections import Detections
 from aeroedge.runtime.tiles import EDGE_PX, PIECE_SHARE, Merged
-from aeroedge.tracking.pairing import Pairs, pair
+from aeroedge.tracking.association import Matches, associate
 from aeroedge.tracking.picture_motion import GroundMotion
-from aeroedge.tracking.sightings import Sightings
-from aeroedge.tracking.tracks import TOLL, Tracks, evidence_weight, size_px
+from aeroedge.tracking.sightings import Observations
+from aeroedge.tracking.tracks import BREAK_EVEN_SCORE, Tracks, frame_weight, size_px
 
-_LATEST_SHARE = 0.5  # of the latest look in a track's strength
-_STRENGTH_TO_SHOW, _STRENGTH_TO_KEEP = 0.7, 0.2
-_MISSES_TO_BE_LOST = 2
-_STANDING_SIZES_PER_S = 0.3  # a lower speed is the detector's jitter
-_SPEED_GAIN, _LONG_GAP_S = 0.6, 0.2  # after a long gap, a track's error is mostly that of its speed
-_IN_PLACE = 0.5  # of an object's size
-_DOUBT_BY_SPEED, _FAST_SIZES_PER_S = 0.3, 2.0
+# The moving average of a track's relative score.
+_SCORE_SMOOTHING = 0.5  # the latest search's share. It is more than Tracker's, since searches are further apart.
+_SCORE_TO_SHOW = 0.7  # so a track is still shown after two missed searches at most
+_SCORE_TO_KEEP = 0.2  # so it is deleted by the fourth
+
+_MISSES_TO_BE_LOST = 2  # searches in a row; the track is then matched more strictly
+_STANDING_SIZES_PER_S = 0.3  # a lower speed is the detector's jitter, and does not move the track
+_GOOD_PREDICTION_SIZES = 0.5  # a track that was found this near its prediction can be carried with no camera motion
+
+# After a long gap, a track's residual comes mostly from its velocity, which is therefore corrected more.
+_LONG_GAP_S = 0.2
+_LONG_GAP_VELOCITY_GAIN = 0.6  # a shorter gap gets this times the square of its share of a long one
+
+# How urgently a track needs a search.
+_RISK_PER_SIZE_PER_S = 0.3  # a fast object is more likely to leave its prediction
+_FAST_SIZES_PER_S = 2.0  # more speed adds no more risk, so that one object cannot take every pass
+_CERTAIN_SCORE = 1.5  # a track with a lower relative score may be false, and counts in proportion
 
 
 @dataclass
 class CarriedTracks(Tracks):
-    looked_s: np.ndarray  # when its place was last searched
-    misses: np.ndarray  # looks since it was last seen
-    surprise: np.ndarray  # how far it was last seen from where it had been carried, in its own sizes; 1 at most
-    has_passed: np.ndarray  # its class's threshold, once at least. Until then it is only a hint.
-    shows_in_whole_frame: np.ndarray  # it was last seen by the pass over the whole frame, and by no tile
+    last_searched_s: np.ndarray  # when the track's place was last searched
+    misses: np.ndarray  # searches since it was last seen
+    last_residual_sizes: np.ndarray  # how far from its prediction it was last seen, in object sizes; 1 at most
+    has_passed_threshold: np.ndarray  # once at least. Until then the track is not shown, and only attracts searches.
+    seen_in_whole_frame: np.ndarray  # it was last seen by the pass over the whole frame, and by no tile
 
     @classmethod
-    def starting(cls, seen: Tracks, shows_in_whole_frame: np.ndarray) -> "CarriedTracks":
+    def starting(cls, observed: Tracks, seen_in_whole_frame: np.ndarray) -> "CarriedTracks":
         return cls(
-            **vars(seen),
-            looked_s=seen.seen_s.copy(),
-            misses=np.zeros(len(seen), int),
-            surprise=np.ones(len(seen)),
-            has_passed=seen.strength > 1,
-            shows_in_whole_frame=shows_in_whole_frame,
+            **vars(observed),
+            last_searched_s=observed.last_seen_s.copy(),
+            misses=np.zeros(len(observed), int),
+            last_residual_sizes=np.ones(len(observed)),
+            has_passed_threshold=observed.relative_score > 1,
+            seen_in_whole_frame=seen_in_whole_frame,
         )
 
 
 class Carrier:
-    """For frames of one size."""
+    """The tracks of one video. For each frame, call `advance`, `observe` and `shown`, in that order.
+
+    `thresholds` and `is_person` are indexed by class.
+    """
 
     def __init__(
         self,
@@ -52,101 +65,137 @@ class Carrier:
         frame_hw: tuple[int, int],
         ids: Iterator[int],
     ) -> None:
-        self._thresholds, self._is_person, self._ids = thresholds, is_person, ids
-        self._size_wh = np.array(frame_hw[::-1], float)
-        nothing = Detections(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int32))
-        self.tracks = CarriedTracks.starting(
-            Sightings(nothing, thresholds, is_person, 0, self._size_wh).seen, np.zeros(0, bool)
-        )
+        height, width = frame_hw
+        self._thresholds = thresholds
+        self._is_person = is_person
+        self._frame_wh = np.array([width, height], float)
+        self._ids = ids
         self.time_s = 0.0
+        nothing = Detections(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int32))
+        self.tracks = CarriedTracks.starting(self._observations(nothing).observed, np.zeros(0, bool))
 
     def advance(self, ground_motion: GroundMotion, time_s: float) -> None:
-        """Move every track by its own speed and the camera's."""
-        tracks, step_s, self.time_s = self.tracks, time_s - self.time_s, time_s
-        is_moving = np.abs(tracks.velocity) > _STANDING_SIZES_PER_S * size_px(tracks.sides)
-        tracks.centre = ground_motion(tracks.centre + np.where(is_moving, tracks.velocity, 0) * step_s)
-        tracks.turn(ground_motion.at_the_middle.factor)
-
-    def doubt_s(self) -> np.ndarray:
-        """For each track, the time since its last look, weighted by how likely it is to have gone astray."""
+        """Predict every track, from its own velocity and the camera's motion."""
         tracks = self.tracks
-        sizes_per_s = np.abs(tracks.velocity) / size_px(tracks.sides)
-        risk = tracks.surprise + _DOUBT_BY_SPEED * np.minimum(sizes_per_s, _FAST_SIZES_PER_S)
-        is_real = np.minimum(tracks.strength / 1.5, 1) * tracks.are_in_view(self._size_wh)
-        return risk * is_real * (self.time_s - tracks.looked_s)
+        step_s = time_s - self.time_s
+        self.time_s = time_s
+        is_moving = np.abs(tracks.velocity) > _STANDING_SIZES_PER_S * size_px(tracks.sides)
+        velocity = np.where(is_moving, tracks.velocity, 0)
+        tracks.centre = ground_motion(tracks.centre + velocity * step_s)
+        tracks.rotate_and_scale(ground_motion.at_centre.factor)
+
+    def urgency_s(self) -> np.ndarray:
+        """For each track, the time since its last search, weighted by the risk that its prediction is wrong."""
+        tracks = self.tracks
+        speed_sizes_per_s = np.abs(tracks.velocity) / size_px(tracks.sides)
+        risk = tracks.last_residual_sizes + _RISK_PER_SIZE_PER_S * np.minimum(speed_sizes_per_s, _FAST_SIZES_PER_S)
+        certainty = np.minimum(tracks.relative_score / _CERTAIN_SCORE, 1)
+        urgency_s = risk * certainty * (self.time_s - tracks.last_searched_s)
+        return np.where(tracks.are_in_view(self._frame_wh), urgency_s, 0)
 
     def observe(self, merged: Merged, tiles: np.ndarray, with_whole_frame: bool, forget_after_s: float) -> None:
-        """Take in what these tiles showed. A track elsewhere is neither seen nor missed."""
-        # A box that is cut on opposite sides says nothing of where its object is.
-        is_usable = ~(merged.is_cut[:, :2] & merged.is_cut[:, 2:]).any(axis=1)
-        sightings = Sightings(merged.found[is_usable], self._thresholds, self._is_person, self.time_s, self._size_wh)
-        tracks, seen, is_side_cut = self.tracks, sightings.seen, merged.is_cut[is_usable][sightings.rows]
-        _mark_seams(seen, is_side_cut)
-        is_from_whole_frame = with_whole_frame & ~self._are_within(seen, tiles) & ~is_side_cut.any(axis=1)
+        """Update the tracks from a search of `tiles`, (n, 4) corners. A track elsewhere is neither seen nor missed."""
+        # A box that is cut on two opposite sides does not tell where its object is.
+        is_cut_at_both_ends = merged.is_cut[:, :2] & merged.is_cut[:, 2:]
+        is_usable = ~is_cut_at_both_ends.any(axis=1)
+        observations = self._observations(merged.found[is_usable])
+        observed = observations.observed
+        is_cut_by_seam = merged.is_cut[is_usable][observations.rows]
+        _mark_seams(observed, is_cut_by_seam)
 
-        is_in_view = tracks.are_in_view(self._size_wh)
-        is_looked_at = self._are_within(tracks, tiles) | (with_whole_frame & tracks.shows_in_whole_frame)
+        tracks = self.tracks
+        is_searched = self._are_within_a_tile(tracks, tiles)
+        if with_whole_frame:
+            is_searched |= tracks.seen_in_whole_frame
+            is_from_whole_frame = ~self._are_within_a_tile(observed, tiles) & ~is_cut_by_seam.any(axis=1)
+        else:
+            is_from_whole_frame = np.zeros(len(observed), bool)
+
+        is_in_view = tracks.are_in_view(self._frame_wh)
         is_lost = (tracks.misses >= _MISSES_TO_BE_LOST) | ~is_in_view
-        pairs = pair(tracks, seen, self._is_person, self.time_s, self._size_wh, is_lost)
-        self._correct(pairs, seen, is_looked_at & is_in_view)
-        tracks.shows_in_whole_frame[pairs.track] = is_from_whole_frame[pairs.sighting]
+        matches = associate(tracks, observed, self._is_person, is_lost, time_s=self.time_s, frame_wh=self._frame_wh)
+        is_searched &= is_in_view
+        is_searched[matches.track_rows] = True
+        self._update_matched(matches, observed)
+        self._update_scores(matches, observed, is_searched)
+        tracks.seen_in_whole_frame[matches.track_rows] = is_from_whole_frame[matches.observed_rows]
 
-        is_kept = (tracks.strength > _STRENGTH_TO_KEEP) & (self.time_s - tracks.seen_s < forget_after_s)
-        is_new = sightings.unclaimed(pairs.sighting)
-        tracks = tracks[is_kept] + CarriedTracks.starting(seen[is_new], is_from_whole_frame[is_new])
-        self.tracks = tracks[~self._are_pieces(tracks)]
-        # One that has never been seen whole may be a piece of a large object, which only the whole frame shows.
-        self.tracks.confirm(self._ids, among=with_whole_frame | ~self.tracks.is_partial)
-
-    def _are_pieces(self, tracks: CarriedTracks) -> np.ndarray:
-        """Tracks that have never been seen whole, and lie within a larger one."""
-        xyxy, partial = tracks.xyxy(np.arange(len(tracks))), tracks.is_partial.nonzero()[0]
-        area, is_person = areas(xyxy), self._is_person[tracks.class_id]
-        holds_it = intersections(xyxy[partial], xyxy) > PIECE_SHARE * area[partial, None]  # (partial, tracks)
-        holds_it &= (area > area[partial, None]) & (is_person == is_person[partial, None]) & tracks.has_passed
-        is_piece = np.zeros(len(tracks), bool)
-        is_piece[partial] = holds_it.any(axis=1)
-        return is_piece
-
-    def _are_within(self, tracks: Tracks, tiles: np.ndarray) -> np.ndarray:
-        """Whether any tile holds all that the picture shows of each track, clear of its seams."""
-        xyxy = tracks.xyxy(np.arange(len(tracks)))
-        visible = xyxy.clip(EDGE_PX, np.tile(self._size_wh, 2) - EDGE_PX)[:, None]  # (tracks, 1, 4)
-        is_within = (visible[..., :2] >= tiles[:, :2] + EDGE_PX) & (visible[..., 2:] <= tiles[:, 2:] - EDGE_PX)
-        return is_within.all(axis=2).any(axis=1)
-
-    def _correct(self, pairs: Pairs, seen: Tracks, is_looked_at: np.ndarray) -> None:
-        tracks, time_s = self.tracks, self.time_s
-        gap = np.minimum((time_s - tracks.seen_s[pairs.track]) / _LONG_GAP_S, 1)
-        tracks.correct(pairs.track, seen, pairs.sighting, time_s, _SPEED_GAIN * gap**2)
-        tracks.surprise[pairs.track] = np.minimum(pairs.error, 1)
-        is_looked_at[pairs.track] = True
-
-        strength = np.zeros(len(tracks))  # a track that was missed had none
-        strength[pairs.track] = seen.strength[pairs.sighting]
-        tracks.has_passed |= strength > 1
-        tracks.strength += is_looked_at * _LATEST_SHARE * (strength - tracks.strength)
-        weight = is_looked_at * evidence_weight(time_s - tracks.looked_s)
-        tracks.evidence = np.maximum(tracks.evidence + weight * (strength - TOLL), 0) * tracks.has_passed
-        tracks.looked_s[is_looked_at] = time_s
-        tracks.misses += is_looked_at
-        tracks.misses[pairs.track] = 0
+        is_kept = (tracks.relative_score > _SCORE_TO_KEEP) & (self.time_s - tracks.last_seen_s < forget_after_s)
+        is_new = observations.may_start_track(matches.observed_rows)
+        tracks = tracks[is_kept] + CarriedTracks.starting(observed[is_new], is_from_whole_frame[is_new])
+        self.tracks = tracks[~self._are_fragments(tracks)]
+        # A track that has never been seen whole may be part of a large object, which only the whole frame shows.
+        self.tracks.confirm(self._ids, is_eligible=with_whole_frame | ~self.tracks.is_partial)
 
     def shown(self, truncated: bool, knows_camera_motion: bool) -> Detections:
-        """Without the camera's motion, only an object that was last found where it was expected can be carried."""
+        """The output. Without the camera's motion, only tracks last found near their prediction are carried."""
         tracks = self.tracks
         thresholds = self._thresholds.take(tracks.class_id, mode="clip")
-        passed_last_look = (tracks.misses == 0) & (tracks.confidence > thresholds)
-        is_shown = passed_last_look | (tracks.has_passed & (tracks.strength > _STRENGTH_TO_SHOW))
-        is_shown &= tracks.are_in_view(self._size_wh)
+        passed_last_search = (tracks.misses == 0) & (tracks.confidence > thresholds)
+        has_high_score = tracks.has_passed_threshold & (tracks.relative_score > _SCORE_TO_SHOW)
+        is_shown = (passed_last_search | has_high_score) & tracks.are_in_view(self._frame_wh)
         if not knows_camera_motion:
-            is_shown &= (tracks.seen_s == self.time_s) | (tracks.surprise < _IN_PLACE)
-        return tracks.as_detections(is_shown.nonzero()[0], self._size_wh, truncated, self.time_s)
+            is_seen = tracks.last_seen_s == self.time_s
+            is_shown &= is_seen | (tracks.last_residual_sizes < _GOOD_PREDICTION_SIZES)
+        return tracks.as_detections(is_shown.nonzero()[0], self._frame_wh, truncated, self.time_s)
+
+    def _observations(self, found: Detections) -> Observations:
+        return Observations(found, self._thresholds, self._is_person, self.time_s, self._frame_wh)
+
+    def _update_matched(self, matches: Matches, observed: Tracks) -> None:
+        tracks = self.tracks
+        gap_s = self.time_s - tracks.last_seen_s[matches.track_rows]
+        min_velocity_gain = _LONG_GAP_VELOCITY_GAIN * np.minimum(gap_s / _LONG_GAP_S, 1) ** 2
+        tracks.update(matches.track_rows, observed, matches.observed_rows, self.time_s, min_velocity_gain)
+        tracks.last_residual_sizes[matches.track_rows] = np.minimum(matches.distance_sizes, 1)
+
+    def _update_scores(self, matches: Matches, observed: Tracks, is_searched: np.ndarray) -> None:
+        """As Tracks.update_scores, but only for the tracks that were searched for."""
+        tracks = self.tracks
+        scores = np.zeros(len(tracks))  # a track that was missed scores 0
+        scores[matches.track_rows] = observed.relative_score[matches.observed_rows]
+        tracks.has_passed_threshold |= scores > 1
+
+        smoothing = np.where(is_searched, _SCORE_SMOOTHING, 0)
+        tracks.relative_score += smoothing * (scores - tracks.relative_score)
+
+        weight = np.where(is_searched, frame_weight(self.time_s - tracks.last_searched_s), 0)
+        tracks.confirmation_score = np.maximum(tracks.confirmation_score + weight * (scores - BREAK_EVEN_SCORE), 0)
+        tracks.confirmation_score[~tracks.has_passed_threshold] = 0
+
+        tracks.last_searched_s[is_searched] = self.time_s
+        tracks.misses[is_searched] += 1
+        tracks.misses[matches.track_rows] = 0
+
+    def _are_fragments(self, tracks: CarriedTracks) -> np.ndarray:
+        """A mask of the tracks that have never been seen whole, and lie within a larger one."""
+        xyxy = tracks.xyxy(np.arange(len(tracks)))
+        area = areas(xyxy)
+        is_person = self._is_person[tracks.class_id]
+        partial_rows = tracks.is_partial.nonzero()[0]
+        partial_area = area[partial_rows, None]
+
+        # These are (partial tracks, all tracks).
+        is_inside = intersections(xyxy[partial_rows], xyxy) > PIECE_SHARE * partial_area
+        is_same_kind = is_person == is_person[partial_rows, None]
+        is_part_of = is_inside & (area > partial_area) & is_same_kind & tracks.has_passed_threshold
+
+        is_fragment = np.zeros(len(tracks), bool)
+        is_fragment[partial_rows] = is_part_of.any(axis=1)
+        return is_fragment
+
+    def _are_within_a_tile(self, tracks: Tracks, tiles: np.ndarray) -> np.ndarray:
+        """A mask of the tracks whose visible part lies in one tile, clear of its seams."""
+        xyxy = tracks.xyxy(np.arange(len(tracks)))
+        visible = xyxy.clip(EDGE_PX, np.tile(self._frame_wh, 2) - EDGE_PX)[:, None]  # (tracks, 1, 4)
+        starts_within = visible[..., :2] >= tiles[:, :2] + EDGE_PX  # (tracks, tiles, 2)
+        ends_within = visible[..., 2:] <= tiles[:, 2:] - EDGE_PX
+        return (starts_within & ends_within).all(axis=2).any(axis=1)
 
 
-def _mark_seams(seen: Tracks, is_side_cut: np.ndarray) -> None:
-    """A tile's edge cuts a box as the picture's edge does. `is_side_cut` is (n, 4): left, top, right, bottom."""
-    left, top, right, bottom = is_side_cut.T.astype(float)
-    by_seams = (right - left) + 1j * (bottom - top)
-    seen.cut = np.where(by_seams != 0, by_seams, seen.cut)
-    seen.is_partial = seen.cut != 0
+def _mark_seams(observed: Tracks, is_cut_by_seam: np.ndarray) -> None:
+    """A tile's edge cuts a box as the frame's edge does. `is_cut_by_seam` is (n, 4): left, top, right, bottom."""
+    left, top, right, bottom = is_cut_by_seam.T.astype(float)
+    seam_side = (right - left) + 1j * (bottom - top)
+    observed.cut_side = np.where(seam_side != 0, seam_side, observed.cut_side)
+    observed.is_partial = observed.cut_side != 0

@@ -1,4 +1,4 @@
-"""When each spot of ground in view was last looked at."""
+"""When each spot of the ground in view was last searched."""
 
 from collections import deque
 from typing import NamedTuple
@@ -8,65 +8,81 @@ import numpy as np
 from aeroedge.core.errors import require
 from aeroedge.tracking.picture_motion import GroundMotion
 
-_CELLS_ACROSS = 96  # of the frame's long side
+_CELLS_ACROSS = 96  # the grid's cells along the frame's long side: several to a tile, and still quick to draw
+_MAX_COORDINATE_CELLS = 10_000  # a corner that has been warped towards the horizon could overflow OpenCV's integers
+_OUTWARDS = np.array([-1, -1, 1, 1])  # the direction in which each of x1, y1, x2 and y2 makes a box larger
+_NEVER = -1
 
 
 class Ages(NamedTuple):
-    """Maps of the frame, in cells."""
+    """Two maps of the frame, with a value for each cell."""
 
-    frames: np.ndarray  # since the last look; for new ground, since it came into view
-    is_new: np.ndarray  # it has never been looked at
+    frames: np.ndarray  # since it was last searched; for new ground, since it came into view
+    is_new: np.ndarray  # it has never been searched
 
 
-class _Past(NamedTuple):
-    frame_number: int
-    corners: np.ndarray  # (1 + looks, 4) complex: the frame's outline and then each look's, where that ground is now
+class _PastFrame(NamedTuple):
+    number: int
+    corners: np.ndarray  # (1 + tiles, 4) complex: the frame's outline, then each searched tile's, warped to the present
 
 
 class Coverage:
-    """It keeps outlines and not a map, since a map that is warped again and again smears."""
+    """It keeps the outlines of past searches and not a map, since a map that is warped again and again blurs."""
 
     def __init__(self, frame_hw: tuple[int, int]) -> None:
-        self._outline = np.array([[0, 0, *frame_hw[::-1]]])
-        self.cell_px = max(frame_hw) / _CELLS_ACROSS
-        self.shape_hw = tuple(max(1, round(side / self.cell_px)) for side in frame_hw)
-        self._past: deque[_Past] = deque()
+        height, width = frame_hw
+        self.cell_px = max(height, width) / _CELLS_ACROSS
+        self.shape_hw = (max(1, round(height / self.cell_px)), max(1, round(width / self.cell_px)))
+        self._frame_xyxy = np.array([[0, 0, width, height]])
+        self._history: deque[_PastFrame] = deque()
         self._frame_number = 0
 
     def advance(self, ground_motion: GroundMotion, kept_frames: int) -> None:
-        """On to the next frame."""
+        """Go on to the next frame, and move the outlines with the ground."""
         self._frame_number += 1
-        while len(self._past) > kept_frames:
-            self._past.popleft()
-        if self._past:
-            moved = ground_motion(np.concatenate([past.corners for past in self._past]).ravel()).reshape(-1, 4)
-            start = 0
-            for past in self._past:
-                past.corners[:] = moved[start : start + len(past.corners)]
-                start += len(past.corners)
+        while len(self._history) > kept_frames:
+            self._history.popleft()
+        if not self._history:
+            return
+        all_corners = np.concatenate([past.corners for past in self._history])  # so that one call warps them all
+        moved = ground_motion(all_corners.ravel()).reshape(-1, 4)
+        start = 0
+        for past in self._history:
+            stop = start + len(past.corners)
+            past.corners[:] = moved[start:stop]
+            start = stop
 
-    def record(self, looks_xyxy: np.ndarray) -> None:
-        # A look at the frame's edge is drawn a cell past it. Otherwise, once the picture has turned, rounding would
-        # leave cells that are in view and that no look ever covers.
-        margins = (looks_xyxy == self._outline) * self.cell_px * np.array([-1, -1, 1, 1])
-        x1, y1, x2, y2 = np.vstack([self._outline, looks_xyxy + margins]).T
+    def record(self, tiles_xyxy: np.ndarray) -> None:
+        """These tiles were searched in the present frame."""
+        # A tile at the frame's edge is drawn a cell past it. Otherwise, once the image has rotated, rounding would
+        # leave cells that are in view and that no tile ever covers.
+        is_at_edge = tiles_xyxy == self._frame_xyxy
+        margins_px = np.where(is_at_edge, self.cell_px * _OUTWARDS, 0)
+        x1, y1, x2, y2 = np.vstack([self._frame_xyxy, tiles_xyxy + margins_px]).T
         corners = np.column_stack([x1 + 1j * y1, x2 + 1j * y1, x2 + 1j * y2, x1 + 1j * y2])
-        self._past.append(_Past(self._frame_number, corners))
+        self._history.append(_PastFrame(self._frame_number, corners))
 
     def ages(self) -> Ages:
-        fill = require("cv2", "opencv").fillConvexPoly
-        in_view, unseen = np.zeros(self.shape_hw, np.int32), np.full(self.shape_hw, -1, np.int32)
-        has_stayed = np.ones(self.shape_hw, np.uint8)
-        drawn = [(self._frame_number - past.frame_number, self._in_cells(past.corners)) for past in self._past]
-        for _, outlines in reversed(drawn):
-            has_stayed &= fill(np.zeros_like(has_stayed), outlines[0], 1)
-            in_view += has_stayed
-        for age, outlines in drawn:  # the latest look is painted last
-            for outline in outlines[1:]:
-                fill(unseen, outline, age)
-        is_new = unseen < 0
-        return Ages(np.where(is_new, in_view, np.minimum(unseen, in_view)), is_new)
+        fill_polygon = require("cv2", "opencv").fillConvexPoly
+        polygons_by_frame = [self._in_cells(past.corners) for past in self._history]
+
+        frames_in_view = np.zeros(self.shape_hw, np.int32)
+        has_stayed_in_view = np.ones(self.shape_hw, np.uint8)
+        for polygons in reversed(polygons_by_frame):
+            was_in_view = fill_polygon(np.zeros_like(has_stayed_in_view), polygons[0], 1)
+            has_stayed_in_view &= was_in_view
+            frames_in_view += has_stayed_in_view
+
+        frames_since_search = np.full(self.shape_hw, _NEVER, np.int32)
+        for past, polygons in zip(self._history, polygons_by_frame, strict=True):  # the latest is drawn on top
+            for tile in polygons[1:]:
+                fill_polygon(frames_since_search, tile, self._frame_number - past.number)
+
+        is_new = frames_since_search == _NEVER
+        frames = np.where(is_new, frames_in_view, np.minimum(frames_since_search, frames_in_view))
+        return Ages(frames, is_new)
 
     def _in_cells(self, corners: np.ndarray) -> np.ndarray:
+        """From (n, 4) complex pixels to (n, 4, 2) whole cells."""
         xy = corners.view(np.float64).reshape(-1, 4, 2) / self.cell_px
-        return np.floor(xy.clip(-10_000, 10_000)).astype(np.int32)
+        return np.floor(xy.clip(-_MAX_COORDINATE_CELLS, _MAX_COORDINATE_CELLS)).astype(np.int32)

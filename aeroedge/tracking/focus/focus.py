@@ -1,10 +1,10 @@
-"""The public Focus: each frame's camera motion, choice of tiles, search and tracks, in that order."""
+"""The public Focus. For each frame it finds the camera's motion, chooses tiles, searches them and updates tracks."""
 
 import itertools
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ import numpy as np
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import InputError
 from aeroedge.core.frame import Frame, as_frame
+from aeroedge.core.option_names import option
 from aeroedge.core.stretch import Stretcher
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, Detector
 from aeroedge.runtime.tiles import merge
@@ -24,24 +25,60 @@ from aeroedge.tracking.picture_motion import (
     NO_MOTION,
     GroundMotion,
     Thumbnail,
-    can_be_copied,
+    can_copy_to_host,
     motion_between,
     thumbnail_of,
 )
 from aeroedge.tracking.sightings import checked_thresholds
-from aeroedge.tracking.tracker import FORGET_AFTER_S, UNTIMED_STEP_S
+from aeroedge.tracking.tracker import DEFAULT_STEP_S, FORGET_AFTER_S
 
 Passes = int | Literal["auto"]
-MOST_PASSES = 1024
-_MOST_GUESSED_FRAMES = 5  # in which the ground shows too little, and the camera is taken to go on as it did
+MAX_PASSES = 1024
+_KEPT_SWEEPS = 2  # coverage and unseen tracks are kept this long, so that each spot is searched again in that time
+_MAX_EXTRAPOLATED_FRAMES = 5  # where the ground shows no motion, the last motion is repeated for so many frames
 
 
 def check_passes(passes: Passes, tile: bool | None = None) -> None:
-    is_count = isinstance(passes, Integral) and not isinstance(passes, bool) and 1 <= int(passes) <= MOST_PASSES
-    if not (is_count or passes == "auto"):
-        raise InputError(f"focus is {passes!r}. Give the passes for each frame, from 1 to {MOST_PASSES}, or auto.")
+    is_integer = isinstance(passes, Integral) and not isinstance(passes, bool)
+    is_valid_count = is_integer and 1 <= int(passes) <= MAX_PASSES
+    if not (is_valid_count or passes == "auto"):
+        raise InputError(f"focus is {passes!r}. Give the passes for each frame, from 1 to {MAX_PASSES}, or auto.")
     if tile is False:
-        raise InputError("--focus searches tiles, and --no-tile forbids them. Leave one of the two out.")
+        raise InputError(
+            f"{option('focus')} searches tiles, and {option('tile', False)} forbids them. Leave one of the two out."
+        )
+
+
+class _MotionEstimator:
+    """The ground's motion from each frame to the next."""
+
+    def __init__(self) -> None:
+        self._thumbnail: Thumbnail | None = None
+        self._last_motion = NO_MOTION
+        self._extrapolated_frames = 0
+
+    def update(self, frame: Frame) -> GroundMotion | None:
+        """None once the motion has been unknown for too long."""
+        previous = self._thumbnail
+        self._thumbnail = thumbnail_of(frame)
+        motion = motion_between(previous, self._thumbnail) if previous and self._thumbnail else None
+        if motion:
+            self._last_motion = motion
+            self._extrapolated_frames = 0
+        else:
+            self._extrapolated_frames += 1
+        return self._last_motion if self._extrapolated_frames <= _MAX_EXTRAPOLATED_FRAMES else None
+
+
+@dataclass
+class _VideoState:
+    """All that is dropped when a frame does not continue the video."""
+
+    frame_hw: tuple[int, int]
+    planner: Planner
+    carrier: Carrier
+    motion_estimator: _MotionEstimator
+    frame_times_s: deque[float]
 
 
 class Focus:
@@ -60,93 +97,113 @@ class Focus:
         ids: Iterator[int] | None = None,
     ) -> None:
         check_passes(passes)
-        self._detector, self._ids, self._stretch = detector, ids or itertools.count(1), Stretcher()
+        self._detector = detector
+        self._ids = itertools.count(1) if ids is None else ids
+        self._stretch = Stretcher()
         self._thresholds = checked_thresholds(confidence)
         self._budget = Budget()
         self._fixed_passes = None if passes == "auto" else int(passes)
-        self._frame_hw: tuple[int, int] | None = None
-        self.time_s = 0.0
-        self.regions = np.zeros((0, 4), int)  # the corners of those that the last frame searched
-        self.sweep_frames = 0  # the most that a spot in view may wait for a look, at the last frame's budget
-        self.longest_unseen_s = 0.0  # the most that any has waited
+        self._video: _VideoState | None = None
+        self.time_s = 0.0  # of the latest frame
+        self.regions = np.zeros((0, 4), int)  # the corners of the regions that were searched in it
+        self.sweep_frames = 0  # the longest that a spot in view may wait for a search, at its budget
+        self.longest_unseen_s = 0.0  # the longest that any spot has waited
 
     @property
     def open_ids(self) -> set[int]:
-        """Of the objects that may yet be shown."""
-        return set(self._carrier.tracks.tracker_id.tolist()) if self._frame_hw else set()
+        """The ids of the tracks that may yet be in the output."""
+        return set(self._video.carrier.tracks.tracker_id.tolist()) if self._video else set()
 
     def __call__(self, image: Any, time_s: float | None = None) -> Detections:
         """Every object in view. `carried` marks those not seen in this frame; `tracker_id` is 0 until confirmed.
 
         `time_s` defaults to the Frame's own, or else to a thirtieth of a second after the last.
         """
-        started_s, frame = time.perf_counter(), as_frame(image, self._stretch)
-        step_s = self._move_on(frame, frame.time_s if time_s is None else time_s)
-        planner, carrier = self._planner, self._carrier
-        passes = min(self._fixed_passes or self._budget.passes, len(planner.regions))
-        self.sweep_frames = sweep_frames = planner.sweep_frames(passes)
-        ground_motion = self._ground_motion(frame)
-        planner.coverage.advance(ground_motion or NO_MOTION, kept_frames=2 * sweep_frames)
-        carrier.advance(ground_motion or NO_MOTION, self.time_s)
+        started_s = time.perf_counter()
+        frame = as_frame(image, self._stretch)
+        video, step_s = self._begin_frame(frame, frame.time_s if time_s is None else time_s)
+        planner = video.planner
+        carrier = video.carrier
+        budgeted_passes = self._budget.passes if self._fixed_passes is None else self._fixed_passes
+        passes = min(budgeted_passes, len(planner.regions))
+        self.sweep_frames = planner.sweep_frames(passes)
+        kept_frames = _KEPT_SWEEPS * self.sweep_frames
 
-        chosen = planner.choose(passes, self._worth_for_tracks(step_s), int(carrier.tracks.has_passed.sum()))
+        measured_motion = video.motion_estimator.update(frame)
+        ground_motion = NO_MOTION if measured_motion is None else measured_motion
+        planner.coverage.advance(ground_motion, kept_frames)
+        carrier.advance(ground_motion, self.time_s)
+
+        object_count = int(carrier.tracks.has_passed_threshold.sum())
+        chosen = planner.choose(passes, _track_priority(planner, carrier, step_s), object_count)
         self.regions = planner.regions[chosen]
-        self._note_wait(planner.oldest_frames)
+        self._update_longest_unseen(video)
+
         search_started_s = time.perf_counter()
         boxes = self._detector.search(frame, self.regions)
         search_s = time.perf_counter() - search_started_s
 
-        limit = self._detector.max_detections
-        merged = merge(boxes, self.regions, frame.size_hw, limit)
-        is_tile = chosen < len(planner.tiles)
-        forget_after_s = max(FORGET_AFTER_S, 2 * sweep_frames * step_s)
-        with_whole_frame = bool(chosen[-1] == len(planner.regions) - 1)
-        carrier.observe(merged, self.regions[is_tile], with_whole_frame, forget_after_s)
-        found = carrier.shown(merged.found.truncated, knows_camera_motion=ground_motion is not None)
-        self._budget.note(step_s, frame.dropped, search_s / passes, time.perf_counter() - started_s - search_s)
-        return found if len(found) <= limit else replace(found[:limit], truncated=True)
+        max_detections = self._detector.max_detections
+        merged = merge(boxes, self.regions, frame.size_hw, max_detections)
+        carrier.observe(
+            merged,
+            tiles=self.regions[chosen < len(planner.tiles)],
+            with_whole_frame=bool(chosen[-1] == len(planner.regions) - 1),
+            forget_after_s=max(FORGET_AFTER_S, kept_frames * step_s),
+        )
+        found = carrier.shown(merged.found.truncated, knows_camera_motion=measured_motion is not None)
 
-    def _move_on(self, frame: Frame, time_s: float | None) -> float:
-        """Returns the time since the last frame. What is known is dropped if this frame cannot follow that one."""
-        if not can_be_copied(frame):
+        other_s = time.perf_counter() - started_s - search_s
+        self._budget.update(step_s, frame.dropped, pass_s=search_s / passes, other_s=other_s)
+        if len(found) > max_detections:
+            return replace(found[:max_detections], truncated=True)
+        return found
+
+    def _begin_frame(self, frame: Frame, time_s: float | None) -> tuple[_VideoState, float]:
+        """Set the time. Returns the state, which is new if this frame cannot follow the last, and a step above zero."""
+        if not can_copy_to_host(frame):
             raise InputError(
                 f"The frame is a {type(frame.planes[0]).__name__}, and Focus reads the camera's motion on the host. "
                 "Pass a NumPy array, a lent frame, or a frame from aeroedge.open_source."
             )
         frame_hw = self._detector.size_hw(frame)
-        step_s = UNTIMED_STEP_S if time_s is None else time_s - self.time_s
-        self.time_s = self.time_s + step_s if time_s is None else time_s
-        if frame_hw != self._frame_hw or not 0 <= step_s < FORGET_AFTER_S:
-            self._start(frame_hw)
-            return UNTIMED_STEP_S
-        return step_s or UNTIMED_STEP_S
-
-    def _start(self, frame_hw: tuple[int, int]) -> None:
-        is_person = people_among(self._detector.class_names)
-        self._frame_hw, self._planner = frame_hw, Planner(frame_hw, self._detector.tiling)
-        self._carrier = Carrier(self._thresholds, is_person, frame_hw, self._ids)
-        self._times_s: deque[float] = deque(maxlen=2 * self._planner.sweep_frames(passes=1))
-        self._thumbnail: Thumbnail | None = None
-        self._last_motion, self._guessed_frames = NO_MOTION, 0
-
-    def _ground_motion(self, frame: Frame) -> GroundMotion | None:
-        before, self._thumbnail = self._thumbnail, thumbnail_of(frame)
-        if before and self._thumbnail and (motion := motion_between(before, self._thumbnail)):
-            self._last_motion, self._guessed_frames = motion, 0
+        if time_s is None:
+            step_s = DEFAULT_STEP_S
+            self.time_s += step_s
         else:
-            self._guessed_frames += 1
-        return self._last_motion if self._guessed_frames <= _MOST_GUESSED_FRAMES else None
+            step_s = time_s - self.time_s
+            self.time_s = time_s
 
-    def _note_wait(self, frames: int) -> None:
-        """Frames may come unevenly, so their own times count."""
-        self._times_s.append(self.time_s)
-        since_s = self._times_s[max(len(self._times_s) - 1 - frames, 0)]
-        self.longest_unseen_s = max(self.longest_unseen_s, self.time_s - since_s)
+        follows_in_time = 0 <= step_s < FORGET_AFTER_S
+        if self._video is None or self._video.frame_hw != frame_hw or not follows_in_time:
+            self._video = self._new_video(frame_hw)
+            return self._video, DEFAULT_STEP_S
+        return self._video, step_s if step_s > 0 else DEFAULT_STEP_S
 
-    def _worth_for_tracks(self, step_s: float) -> np.ndarray:
-        planner, carrier = self._planner, self._carrier
-        doubt_frames = carrier.doubt_s() / step_s
-        worth = np.zeros(len(planner.regions))
-        np.add.at(worth, planner.tile_of(carrier.tracks.centre), doubt_frames)
-        worth[len(planner.tiles) :] = doubt_frames[carrier.tracks.shows_in_whole_frame].sum()
-        return worth
+    def _new_video(self, frame_hw: tuple[int, int]) -> _VideoState:
+        planner = Planner(frame_hw, self._detector.tiling)
+        is_person = people_among(self._detector.class_names)
+        longest_sweep_frames = planner.sweep_frames(passes=1)
+        return _VideoState(
+            frame_hw=frame_hw,
+            planner=planner,
+            carrier=Carrier(self._thresholds, is_person, frame_hw, self._ids),
+            motion_estimator=_MotionEstimator(),
+            frame_times_s=deque(maxlen=_KEPT_SWEEPS * longest_sweep_frames),
+        )
+
+    def _update_longest_unseen(self, video: _VideoState) -> None:
+        """The planner counts in frames. Those may come unevenly, so their own times are looked up."""
+        times_s = video.frame_times_s
+        times_s.append(self.time_s)
+        wait_start = max(len(times_s) - 1 - video.planner.longest_wait_frames, 0)
+        self.longest_unseen_s = max(self.longest_unseen_s, self.time_s - times_s[wait_start])
+
+
+def _track_priority(planner: Planner, carrier: Carrier, step_s: float) -> np.ndarray:
+    """For each of the planner's regions, the summed urgency of the tracks that it would show, in frames."""
+    urgency_frames = carrier.urgency_s() / step_s
+    priority = np.zeros(len(planner.regions))
+    np.add.at(priority, planner.tile_of(carrier.tracks.centre), urgency_frames)
+    priority[len(planner.tiles) :] = urgency_frames[carrier.tracks.seen_in_whole_frame].sum()
+    return priority
