@@ -1,1 +1,1 @@
-"""What the aircraft adds to detections: track ids, and positions on the map."""
+"""Map positions for detections: the aircraft's pose from a link, a log or a photo, and rays cast to the ground."""

@@ -15,7 +15,20 @@ from aeroedge.flight.readings import GimbalFrame
 
 Mount = Literal["fixed", "stabilized", "gimbal"]
 ERROR_IN_DEVIATIONS = 1.96  # the errors that users give and get hold 95% of the time
-_ERROR_FIELDS = ("tilt_error_deg", "heading_error_deg", "time_error_s", "focal_error")
+
+# The default errors of the focal length, as shares of it.
+_CALIBRATED_FOCAL_ERROR = 0.01
+_DATA_SHEET_FOCAL_ERROR = 0.04  # where only a field of view is given
+
+_MAX_VIDEO_DELAY_S = 5  # more than this was probably meant as milliseconds
+_MAX_ASPECT_MISMATCH = 0.01  # between a frame and its calibration, as a share; it allows for rounded sizes
+_PLAIN_COEFFICIENT_COUNTS = (0, 4, 5, 8, 12, 14)
+_FISHEYE_COEFFICIENT_COUNTS = (4,)
+
+# Undistortion is iterative. Its tolerances are in normalised image coordinates.
+_UNDISTORT_MAX_ITERATIONS = 100
+_UNDISTORT_TOLERANCE = 1e-7
+_MAX_REPROJECTION_ERROR = 1e-3  # a pixel, at a focal length of 1000 pixels
 
 
 class Camera(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -25,10 +38,10 @@ class Camera(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     mount_roll_deg: float = 0.0
     mount_pitch_deg: float | None = None
     mount_yaw_deg: float = 0.0
-    gimbal_angles_from: GimbalFrame | None = None  # None believes the gimbal
+    gimbal_angles_from: GimbalFrame | None = None  # None takes what the gimbal reports
 
     horizontal_fov_deg: float | None = None
-    calibration: str | None = None  # a file, which `read_camera` puts into the next five
+    calibration: str | None = None  # a file, from which `read_camera` fills the next five fields
     size_wh: tuple[int, int] | None = None
     focal_xy_px: tuple[float, float] | None = None
     center_xy_px: tuple[float, float] | None = None
@@ -49,33 +62,38 @@ class Camera(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     edited_photos_are_upright: bool = False
 
     def __post_init__(self) -> None:
-        fov_deg, calibration = self.horizontal_fov_deg, (self.size_wh, self.focal_xy_px)
-        values = [value for value in msgspec.structs.astuple(self) if not isinstance(value, str | None)]
-        numbers = list(map(np.ravel, values))
-        has_parts = any((*calibration, self.center_xy_px, self.distortion, self.fisheye))
-        ways = (fov_deg is not None) + bool(self.calibration) + has_parts
-        for is_wrong, message in (
-            (not all(map(isfinite, np.concatenate(numbers))), "Every number must be finite."),
-            (
-                ways > 1 or (has_parts and not all(calibration)),
+        for value in msgspec.structs.astuple(self):
+            is_numeric = not isinstance(value, str | None)
+            if is_numeric and not all(map(isfinite, np.ravel(value))):
+                raise InputError("Every number must be finite.")
+        self._check_lens()
+        errors = (self.tilt_error_deg, self.heading_error_deg, self.time_error_s, self.focal_error)
+        if any(error is not None and error < 0 for error in errors):
+            raise InputError("An error cannot be below zero.")
+        if self.mount != "gimbal" and self.mount_pitch_deg is None:
+            raise InputError(
+                "A camera that is on no gimbal needs mount_pitch_deg: 0 looks ahead, and -90 straight down."
+            )
+        if not 0 <= self.video_delay_s <= _MAX_VIDEO_DELAY_S:
+            raise InputError(f"video_delay_s is {self.video_delay_s}, not from 0 to {_MAX_VIDEO_DELAY_S} seconds.")
+
+    def _check_lens(self) -> None:
+        fov_deg = self.horizontal_fov_deg
+        has_intrinsics = any((self.size_wh, self.focal_xy_px, self.center_xy_px, self.distortion, self.fisheye))
+        are_intrinsics_incomplete = has_intrinsics and not (self.size_wh and self.focal_xy_px)
+        descriptions_given = [fov_deg is not None, bool(self.calibration), has_intrinsics].count(True)
+        if descriptions_given > 1 or are_intrinsics_incomplete:
+            raise InputError(
                 "Give one of three: horizontal_fov_deg; a calibration file; or size_wh and focal_xy_px, "
-                "with center_xy_px and distortion if they are known.",
-            ),
-            (fov_deg is not None and not 0 < fov_deg < 180, f"horizontal_fov_deg is {fov_deg}, not from 0 to 180."),
-            (any(min(pair) < 1 for pair in calibration if pair), "size_wh and focal_xy_px must be in pixels."),
-            (
-                len(self.distortion) not in ((4,) if self.fisheye else (0, 4, 5, 8, 12, 14)),
-                "distortion takes OpenCV's 4, 5, 8, 12 or 14 coefficients, or a fisheye's 4.",
-            ),
-            (any((getattr(self, name) or 0) < 0 for name in _ERROR_FIELDS), "An error cannot be below zero."),
-            (
-                self.mount != "gimbal" and self.mount_pitch_deg is None,
-                "A camera that is on no gimbal needs mount_pitch_deg: 0 looks ahead, and -90 straight down.",
-            ),
-            (not 0 <= self.video_delay_s <= 5, f"video_delay_s is {self.video_delay_s}, not from 0 to 5 seconds."),
-        ):
-            if is_wrong:
-                raise InputError(message)
+                "with center_xy_px and distortion if they are known."
+            )
+        if fov_deg is not None and not 0 < fov_deg < 180:
+            raise InputError(f"horizontal_fov_deg is {fov_deg}, not from 0 to 180.")
+        if any(min(pair) < 1 for pair in (self.size_wh, self.focal_xy_px) if pair):
+            raise InputError("size_wh and focal_xy_px must be in pixels.")
+        coefficient_counts = _FISHEYE_COEFFICIENT_COUNTS if self.fisheye else _PLAIN_COEFFICIENT_COUNTS
+        if len(self.distortion) not in coefficient_counts:
+            raise InputError("distortion takes OpenCV's 4, 5, 8, 12 or 14 coefficients, or a fisheye's 4.")
 
     @property
     def has_lens(self) -> bool:
@@ -84,7 +102,8 @@ class Camera(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     @property
     def mounting(self) -> np.ndarray:
         """The rotation from the camera's axes to the mount's."""
-        return from_angles(*np.radians([self.mount_roll_deg, self.mount_pitch_deg or 0, self.mount_yaw_deg]))
+        pitch_deg = 0.0 if self.mount_pitch_deg is None else self.mount_pitch_deg
+        return from_angles(radians(self.mount_roll_deg), radians(pitch_deg), radians(self.mount_yaw_deg))
 
     @property
     def tilt_deviation_rad(self) -> float:
@@ -96,35 +115,46 @@ class Camera(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
     @property
     def focal_deviation(self) -> float:
-        """A data sheet's field of view is less sure than a calibration."""
-        usual = 0.01 if self.focal_xy_px else 0.04
-        return (usual if self.focal_error is None else self.focal_error) / ERROR_IN_DEVIATIONS
+        """As a share of the focal length."""
+        error = self.focal_error
+        if error is None:
+            error = _CALIBRATED_FOCAL_ERROR if self.focal_xy_px else _DATA_SHEET_FOCAL_ERROR
+        return error / ERROR_IN_DEVIATIONS
 
-    def with_lens(self, lens: dict[str, Any]) -> "Camera":
-        fields: dict[str, Any] = msgspec.structs.asdict(self) | lens | {"calibration": None}
-        return Camera(**fields)  # made anew, so that it is checked
+    def time_deviation_s(self, default_s: float) -> float:
+        return default_s if self.time_error_s is None else self.time_error_s / ERROR_IN_DEVIATIONS
 
-    def time_deviation_s(self, usual_s: float) -> float:
-        return usual_s if self.time_error_s is None else self.time_error_s / ERROR_IN_DEVIATIONS
+    def with_lens(self, lens_fields: dict[str, Any]) -> "Camera":
+        fields: dict[str, Any] = msgspec.structs.asdict(self) | lens_fields | {"calibration": None}
+        return Camera(**fields)  # through the constructor, so that it is checked
 
     def rays(self, points_xy: np.ndarray, frame_hw: tuple[int, int]) -> np.ndarray:
         """(n, 3) directions in the mount's forward-right-down axes; NaN where the distortion cannot be undone."""
+        normalised_xy = self._normalised(points_xy, frame_hw)
+        is_distorted = self.fisheye or any(self.distortion)
+        if is_distorted and len(normalised_xy):
+            normalised_xy = _undistorted(normalised_xy, np.array(self.distortion), self.fisheye)
+        forward = np.ones(len(normalised_xy))
+        return np.column_stack([forward, normalised_xy]) @ self.mounting.T
+
+    def _normalised(self, points_xy: np.ndarray, frame_hw: tuple[int, int]) -> np.ndarray:
+        """Normalised image coordinates: from the principal point, in focal lengths."""
         height, width = frame_hw
-        if self.size_wh and self.focal_xy_px:
-            scale = np.divide(self.size_wh, (width, height))
-            if abs(scale[0] / scale[1] - 1) > 0.01:
-                raise InputError(
-                    f"The frame is {width}x{height}, and the camera was calibrated at {self.size_wh[0]}x"
-                    f"{self.size_wh[1]}, which is another shape. Calibrate it in the mode that it films in."
-                )
-            # OpenCV puts a pixel's centre at a whole number, and boxes put its corner there.
-            centre = np.add(self.center_xy_px, 0.5) if self.center_xy_px else np.divide(self.size_wh, 2)
-            slopes = (points_xy * scale - centre) / self.focal_xy_px
-        else:
-            slopes = (points_xy - (width / 2, height / 2)) * 2 * tan(radians(self.horizontal_fov_deg or 0) / 2) / width
-        if (self.fisheye or any(self.distortion)) and len(slopes):
-            slopes = _undistorted(slopes, np.array(self.distortion), self.fisheye)
-        return np.column_stack([np.ones(len(slopes)), slopes]) @ self.mounting.T
+        if not (self.size_wh and self.focal_xy_px):
+            fov_deg = 0.0 if self.horizontal_fov_deg is None else self.horizontal_fov_deg
+            from_centre_px = points_xy - (width / 2, height / 2)
+            return from_centre_px * 2 * tan(radians(fov_deg) / 2) / width
+
+        calibrated_width, calibrated_height = self.size_wh
+        scale_xy = np.divide(self.size_wh, (width, height))
+        if abs(scale_xy[0] / scale_xy[1] - 1) > _MAX_ASPECT_MISMATCH:
+            raise InputError(
+                f"The frame is {width}x{height}, and the camera was calibrated at {calibrated_width}x"
+                f"{calibrated_height}, which is another shape. Calibrate it in the mode that it films in."
+            )
+        # OpenCV puts a pixel's centre at a whole number, and boxes put its corner there.
+        centre_xy = np.add(self.center_xy_px, 0.5) if self.center_xy_px else np.divide(self.size_wh, 2)
+        return (points_xy * scale_xy - centre_xy) / self.focal_xy_px
 
 
 def read_camera(path: str | Path) -> Camera:
@@ -135,20 +165,26 @@ def read_camera(path: str | Path) -> Camera:
     camera = read_toml(path, Camera, "camera file")
     if not camera.calibration:
         return camera
-    file, _, name = camera.calibration.partition("#")
-    lens = calibrations.read_calibration(in_any_case(path.parent / file), name or None)  # its case was not kept
-    return camera.with_lens(lens)
+    file_name, _, camera_name = camera.calibration.partition("#")
+    calibration_path = in_any_case(path.parent / file_name)  # read_toml does not keep the case of a value
+    return camera.with_lens(calibrations.read_calibration(calibration_path, camera_name))
 
 
-def _undistorted(slopes: np.ndarray, distortion: np.ndarray, is_fisheye: bool) -> np.ndarray:
-    cv2, lens, still = require("cv2", "opencv"), (np.eye(3), distortion), np.zeros(3)
-    criteria = cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 100, 1e-7
+def _undistorted(distorted_xy: np.ndarray, distortion: np.ndarray, is_fisheye: bool) -> np.ndarray:
+    """In normalised image coordinates. OpenCV does not say when it fails, so each result is projected back."""
+    cv2 = require("cv2", "opencv")
+    matrix = np.eye(3)
+    points = distorted_xy[:, None]
+    criteria = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, _UNDISTORT_MAX_ITERATIONS, _UNDISTORT_TOLERANCE)
     if is_fisheye:
-        straight = cv2.fisheye.undistortPoints(slopes[:, None], *lens, criteria=criteria).reshape(-1, 2)
-        again = cv2.fisheye.distortPoints(straight[:, None], *lens)
+        undistorted_xy = cv2.fisheye.undistortPoints(points, matrix, distortion, criteria=criteria).reshape(-1, 2)
+        reprojected = cv2.fisheye.distortPoints(undistorted_xy[:, None], matrix, distortion)
     else:
         undistort = getattr(cv2, "undistortPointsIter", cv2.undistortPoints)  # OpenCV 5 merged the two
-        straight = undistort(slopes[:, None], *lens, R=None, P=None, criteria=criteria).reshape(-1, 2)
-        again = cv2.projectPoints(np.column_stack([straight, np.ones(len(slopes))]), still, still, *lens)[0]
-    straight[np.abs(again.reshape(-1, 2) - slopes).max(axis=1) > 1e-3] = np.nan  # OpenCV does not say when it fails
-    return straight
+        undistorted_xy = undistort(points, matrix, distortion, R=None, P=None, criteria=criteria).reshape(-1, 2)
+        points_xyz = np.column_stack([undistorted_xy, np.ones(len(undistorted_xy))])
+        no_rotation = no_translation = np.zeros(3)
+        reprojected, _ = cv2.projectPoints(points_xyz, no_rotation, no_translation, matrix, distortion)
+    reprojection_error = np.abs(reprojected.reshape(-1, 2) - distorted_xy).max(axis=1)
+    undistorted_xy[reprojection_error > _MAX_REPROJECTION_ERROR] = np.nan
+    return undistorted_xy

@@ -8,24 +8,37 @@ from aeroedge.flight.pose import Altitude
 
 # What a gimbal's angles are measured from: north and the horizon, the nose's heading and the horizon, or the airframe.
 GimbalFrame = Literal["north", "heading", "airframe"]
-# One standard deviation along one axis, by MAVLink's GPS_FIX_TYPE: 3D, differential, RTK float and RTK fixed.
-_DEVIATION_BY_FIX_M = {3: 1.2, 4: 0.8, 5: 0.4, 6: 0.1}
-_PLAIN_FIX, _RTK = 3, 5
-_EKF_HAS_POSITION, _EKF_HOLDS_STILL = 16, 128  # EKF_POS_HORIZ_ABS and EKF_CONST_POS_MODE
-_YAW_LOCK, _YAW_IN_VEHICLE_FRAME, _YAW_IN_EARTH_FRAME = 16, 32, 64
+
+# MAVLink's GPS_FIX_TYPE
+_FIX_3D = 3
+_FIX_DIFFERENTIAL = 4
+_FIX_RTK_FLOAT = 5
+_FIX_RTK_FIXED = 6
+# One standard deviation along one axis, of a usual receiver.
+_DEVIATION_BY_FIX_M = {_FIX_3D: 1.2, _FIX_DIFFERENTIAL: 0.8, _FIX_RTK_FLOAT: 0.4, _FIX_RTK_FIXED: 0.1}
 _GPS_ALTITUDE_DEVIATION_M = 4.0
+
+# EKF_STATUS_FLAGS
+_EKF_POS_HORIZ_ABS = 16  # it has a latitude and longitude
+_EKF_CONST_POS_MODE = 128  # it has nothing to measure them with, and assumes that it stands still
+
+# GIMBAL_DEVICE_FLAGS
+_YAW_LOCK = 16
+_YAW_IN_VEHICLE_FRAME = 32
+_YAW_IN_EARTH_FRAME = 64
 
 
 def autopilot_altitude(metres: float) -> Altitude:
-    """Autopilots count it from the sea, and have it from their GPS."""
+    """Autopilots count their altitude from the sea, and have it from their GPS."""
     return Altitude(metres, "sea", _GPS_ALTITUDE_DEVIATION_M)
 
 
 def frame_of_gimbal(flags: int) -> GimbalFrame:
     """From its GIMBAL_DEVICE_FLAGS. Older gimbals state no frame, and their yaw is from north while it is locked."""
-    stated = flags & (_YAW_IN_VEHICLE_FRAME | _YAW_IN_EARTH_FRAME)
-    is_from_north = stated == _YAW_IN_EARTH_FRAME if stated else flags & _YAW_LOCK
-    return "north" if is_from_north else "heading"
+    stated_frame = flags & (_YAW_IN_VEHICLE_FRAME | _YAW_IN_EARTH_FRAME)
+    if stated_frame:
+        return "north" if stated_frame == _YAW_IN_EARTH_FRAME else "heading"
+    return "north" if flags & _YAW_LOCK else "heading"
 
 
 class Position(NamedTuple):
@@ -34,7 +47,7 @@ class Position(NamedTuple):
     longitude: float
     height_m: float  # above home
     altitude: Altitude | None = None
-    deviation_m: float = 0.0  # beyond that of the fix
+    deviation_m: float = 0.0  # beyond that of the GPS fix
 
 
 class Attitude(NamedTuple):
@@ -44,33 +57,42 @@ class Attitude(NamedTuple):
 
 
 class GimbalAngles(NamedTuple):
-    boot_s: float | None  # some have no clock
+    boot_s: float | None  # some gimbals have no clock
     wxyz: np.ndarray
     frame: GimbalFrame
 
 
 class Fix(NamedTuple):
-    deviation_m: float | None  # None if the receiver has no 3D fix
+    """The quality of one GPS receiver's fix."""
+
+    deviation_m: float | None  # None if it has no 3D fix
     receiver: int = 0
 
     @classmethod
     def of(cls, fix_type: int, hdop: float = 1.0, accuracy_m: float = 0.0, receiver: int = 0) -> "Fix":
-        """`accuracy_m` is the receiver's own estimate, if it gives one. That is a radius, and tends to flatter it."""
-        if fix_type < _PLAIN_FIX:
+        """`accuracy_m` is the receiver's own estimate, if it gives one. That is a radius, and tends to be too small."""
+        if fix_type < _FIX_3D:
             return cls(None, receiver)
-        usual_m = _DEVIATION_BY_FIX_M.get(fix_type, _DEVIATION_BY_FIX_M[_PLAIN_FIX])
+        usual_m = _DEVIATION_BY_FIX_M.get(fix_type, _DEVIATION_BY_FIX_M[_FIX_3D])
         if accuracy_m > 0:
-            return cls(max(usual_m, accuracy_m / 2**0.5), receiver)
-        return cls(usual_m * (1 if fix_type >= _RTK else max(hdop, 1)), receiver)
+            along_one_axis_m = accuracy_m / 2**0.5
+            return cls(max(usual_m, along_one_axis_m), receiver)
+        if fix_type >= _FIX_RTK_FLOAT:
+            return cls(usual_m, receiver)
+        return cls(usual_m * max(hdop, 1), receiver)
 
 
 class Estimator(NamedTuple):
+    """The status of the autopilot's state estimator."""
+
     has_position: bool
 
     @classmethod
     def of(cls, flags: int) -> "Estimator":
         """From ArduPilot's EKF_STATUS_FLAGS, or PX4's ESTIMATOR_STATUS_FLAGS, whose bits agree."""
-        return cls(bool(flags & _EKF_HAS_POSITION) and not flags & _EKF_HOLDS_STILL)
+        is_absolute = bool(flags & _EKF_POS_HORIZ_ABS)
+        is_only_assumed = bool(flags & _EKF_CONST_POS_MODE)
+        return cls(has_position=is_absolute and not is_only_assumed)
 
 
 class Home(NamedTuple):

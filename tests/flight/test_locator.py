@@ -80,7 +80,7 @@ def test_a_recording_and_its_log_give_a_map_with_a_point_for_each_track(cpu_engi
     write_video(Path("flight.mp4"), (scene(index // 12) for index in range(24)))
     options = {"pose": "flight.tlog", "camera": "camera.toml", "jsonl": "out.jsonl", "geojson": "out.geojson"}
     for start in (None, "12:30", "2026-09-21T16:13:22", "nan"):
-        with pytest.raises(InputError, match=r"--video-start is .* 2026-09-21T14:13:20.000\+00:00"):
+        with pytest.raises(InputError, match=r"`video_start` is .* 2026-09-21T14:13:20.000\+00:00"):
             detect(cpu_engine, "flight.mp4", video_start=start, **options)
     summary = detect(cpu_engine, "flight.mp4", video_start=1, **options)
     seen = [one for line in Path("out.jsonl").read_text().splitlines() for one in json.loads(line)["detections"]]
@@ -95,7 +95,7 @@ def test_a_recording_and_its_log_give_a_map_with_a_point_for_each_track(cpu_engi
         assert feature["properties"]["frames"] == len(own)
 
 
-def test_each_doubt_gives_the_error_that_is_worked_out_by_hand():
+def test_each_source_of_error_gives_the_error_that_is_worked_out_by_hand():
     camera = msgspec.structs.replace(DOWN, focal_error=0)
 
     def error_m(point_xy, velocity_m_s=(0, 0, 0), turn_rate_rad_s=(0, 0, 0), **deviations):

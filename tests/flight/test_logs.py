@@ -1,9 +1,11 @@
 """Real logs, and onboard logs and subtitles in the forms that real ones have."""
 
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
+import pyulog
 
 from aeroedge import Camera, Frame, InputError, Locator, detect
 from aeroedge.flight.logs.subtitles import SubtitlePoses
@@ -70,6 +72,17 @@ def test_an_onboard_log_places_a_video_and_a_cut_one_is_read_as_far_as_it_goes(w
         Locator(path, "camera.toml", video_start=1)
 
 
+def test_an_onboard_log_is_parsed_once_for_frames_in_order(monkeypatch):
+    Path("camera.toml").write_text(aircraft.CAMERA_FILE)
+    path = Path("flight.ulg")
+    path.write_bytes(write_ulog(path))
+    parser = Mock(wraps=pyulog.ULog)
+    monkeypatch.setattr(pyulog, "ULog", parser)
+    with Locator(path, "camera.toml", video_start=1) as locator:
+        assert np.isfinite(centres_at(locator, [0, 1, 2])).all()
+    assert parser.call_count == 1
+
+
 KNOWN = {"mount": "stabilized", "mount_pitch_deg": -90, "heading_deg": 0}
 
 
@@ -122,11 +135,21 @@ def test_subtitles_beside_a_video_place_it_until_it_zooms(cpu_engine):
 
     write_video(Path("DJI_1.mp4"), [scene()] * 6)
     assert detect(cpu_engine, "DJI_1.mp4", camera="camera.toml", geojson="map.geojson").located > 0
-    with pytest.raises(InputError, match="Placing video needs --camera"):
+    with pytest.raises(InputError, match="Placing video needs `camera`"):
         detect(cpu_engine, "DJI_1.mp4", geojson="map.geojson")
     Path("DJI_1.SRT").unlink()
     with pytest.raises(InputError, match=r"with its \.SRT beside it"):
         detect(cpu_engine, "DJI_1.mp4", camera="camera.toml")
+
+
+def test_a_subtitle_is_parsed_once_however_many_frames_use_it():
+    write_subtitles("a.srt", with_gimbal)
+    with patch.object(SubtitlePoses, "_readings_at", autospec=True, side_effect=SubtitlePoses._readings_at) as parse:
+        poses = SubtitlePoses(Path("a.srt"), Camera(mount="gimbal"))
+        for time_s in np.arange(0, 4, 1 / 30):
+            poses.pose_of(frame_at(time_s))
+    indices = [call.args[1] for call in parse.call_args_list]
+    assert len(indices) == len(set(indices)) >= 20
 
 
 def test_only_a_number_past_90_tells_the_order_and_a_course_serves_only_while_the_aircraft_moves():

@@ -6,7 +6,7 @@ from pymavlink.dialects.v20 import ardupilotmega as dialect
 from pymavlink.quaternion import QuaternionBase
 
 from aeroedge import Camera, InputError
-from aeroedge.flight.mavlink import _wanted_from
+from aeroedge.flight.mavlink import _wanted_streams
 from aeroedge.flight.messages import Senders
 from aeroedge.flight.pose import NoPose
 from aeroedge.flight.pose_address import PoseAddress
@@ -30,7 +30,7 @@ def flown(more=lambda _: [], named=None, until_s=9):
     senders = Senders(named)
     for time_s in np.arange(70, 10 * until_s) / 10:  # the heading passes south
         for message, sender in [*more(time_s), *((one, OURS) for one in aircraft.pose_messages(time_s, time_s))]:
-            senders.hear(heard(message, sender), time_s)
+            senders.receive(heard(message, sender), time_s)
     return senders
 
 
@@ -76,9 +76,9 @@ def test_protocol_2_goes_before_protocol_1_and_the_gimbal_itself_is_asked_for_mo
     old = dialect.MAVLink_mount_status_message(0, 0, 0, 0, 0), OURS
     senders = flown(lambda time_s: [old, gimbal(time_s, 64, 0), old])
     np.testing.assert_allclose(pose_of(senders, 8, "gimbal").rotation, turned(0, -np.pi / 2, 0), atol=1e-3)
-    assert (154, "GIMBAL_DEVICE_ATTITUDE_STATUS", 20) in _wanted_from(senders.systems[1], needs_gimbal=True)
+    assert (154, "GIMBAL_DEVICE_ATTITUDE_STATUS", 20) in _wanted_streams(senders.systems[1], needs_gimbal=True)
     silent = flown(lambda _: [(heartbeat(dialect.MAV_TYPE_GIMBAL, dialect.MAV_AUTOPILOT_INVALID), (1, 154))])
-    assert {component for component, *_ in _wanted_from(silent.systems[1], needs_gimbal=True)} == {1, 154}
+    assert {component for component, *_ in _wanted_streams(silent.systems[1], needs_gimbal=True)} == {1, 154}
 
 
 def test_the_aircraft_is_found_among_a_tracker_and_a_stray_message_and_can_be_named():
@@ -125,7 +125,7 @@ def test_either_alone_only_widens_the_error_or_changes_nothing():
     assert pose_of(with_status(has_estimate=False), 14).deviations.horizontal_m == pytest.approx(before_m)
 
 
-def test_doubt_gives_no_pose():
+def test_missing_or_ambiguous_readings_give_no_pose():
     for more, cause in [
         (lambda _: [], "no GIMBAL_DEVICE_ATTITUDE_STATUS or MOUNT_STATUS has arrived"),
         (lambda t: [gimbal(t, 0, 0), gimbal(t, 0, 1, component=171)], "several gimbals"),
@@ -143,5 +143,5 @@ def test_an_old_pose_and_a_slow_link_widen_the_error():
     senders = flown()
     fresh, old = (pose_of(senders, time_s).deviations for time_s in (8.9, 10))
     assert old.horizontal_m > 1.2 * fresh.horizontal_m and old.tilt_rad > 2 * fresh.tilt_rad and fresh.time_s == 0
-    senders.systems[1].synced(heard(dialect.MAVLink_timesync_message(round(8e9), round(7.5e9)), OURS), 8.5)
+    senders.systems[1].receive_timesync(heard(dialect.MAVLink_timesync_message(round(8e9), round(7.5e9)), OURS), 8.5)
     assert pose_of(senders, 8).deviations.time_s == pytest.approx(0.29, abs=0.01)

@@ -1,1 +1,1 @@
-"""What a flight leaves behind, for placing its video afterwards: telemetry logs, onboard logs and DJI's subtitles."""
+"""Poses for recorded video: from telemetry logs, onboard logs and DJI's subtitles."""

@@ -6,6 +6,8 @@ from math import radians
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from aeroedge.core.errors import InputError, first_line
 from aeroedge.flight.pose import quaternion_of
 from aeroedge.flight.readings import (
@@ -19,10 +21,11 @@ from aeroedge.flight.readings import (
     autopilot_altitude,
 )
 
-START = b"\xa3\x95"
-NAMES = ("POS or GPS", "ATT", "MNT")
-_READ = ["ATT", "POS", "GPS", "GPS2", "EKF4", "NKF4", "XKF4", "ORGN", "MNT"]
-_HOME_ORIGIN = 1  # ORGN's Type
+MAGIC = b"\xa3\x95"
+READING_NAMES = ("POS or GPS", "ATT", "MNT")  # of position, attitude and gimbal
+_ESTIMATOR_MESSAGES = ("EKF4", "NKF4", "XKF4")  # of ArduPilot's three generations of estimator
+_USED_MESSAGES = ["ATT", "POS", "GPS", "GPS2", "ORGN", "MNT", *_ESTIMATOR_MESSAGES]
+_HOME_ORIGIN = 1  # ORGN's Type. The other is the estimator's origin.
 
 
 def read_dataflash(path: Path) -> Generator[tuple[float, Reading], None, None]:
@@ -31,7 +34,7 @@ def read_dataflash(path: Path) -> Generator[tuple[float, Reading], None, None]:
 
     try:
         with closing(DFReader_binary(str(path))) as log:
-            while message := log.recv_match(type=_READ):
+            while message := log.recv_match(type=_USED_MESSAGES):
                 time_s = message._timestamp
                 for reading in _readings_of(message.to_dict(), time_s):
                     yield time_s, reading
@@ -40,21 +43,37 @@ def read_dataflash(path: Path) -> Generator[tuple[float, Reading], None, None]:
 
 
 def _readings_of(fields: dict[str, Any], time_s: float) -> Iterator[Reading]:
+    """Newer logs number their receivers and gimbals in a field "I". Older ones lack it, and some other fields."""
     name = fields["mavpackettype"]
     if name == "ATT":
-        yield Attitude(time_s, quaternion_of(*(radians(fields[axis]) for axis in ("Roll", "Pitch", "Yaw"))))
-    elif name in ("GPS", "GPS2"):
-        yield Fix.of(fields["Status"], fields.get("HDop", 1.0), receiver=fields.get("I", int(name == "GPS2")))
-    elif name.endswith("KF4") and "SS" in fields and fields.get("C", 0) == fields.get("PI", 0):  # the core in use
-        yield Estimator.of(fields["SS"])
+        yield Attitude(time_s, _quaternion(fields, yaw_field="Yaw"))
+    elif name == "POS":  # the estimator's position
+        yield from _position(fields, time_s, height_m=fields.get("RelHomeAlt"))
+    elif name == "GPS":
+        yield _fix(fields, default_receiver=0)
+        # Logs from before POS have their height above home here, under one of two names.
+        yield from _position(fields, time_s, height_m=fields.get("RelAlt", fields.get("RAlt")))
+    elif name == "GPS2":
+        yield _fix(fields, default_receiver=1)
+    elif name in _ESTIMATOR_MESSAGES:
+        is_primary_core = fields.get("C", 0) == fields.get("PI", 0)
+        if is_primary_core and "SS" in fields:
+            yield Estimator.of(flags=fields["SS"])
     elif name == "ORGN" and fields["Type"] == _HOME_ORIGIN:
         yield Home(fields["Lat"], fields["Lng"])
     elif name == "MNT" and fields.get("I", 0) == 0:
-        angles_deg = fields["Roll"], fields["Pitch"], fields["YawB"]
-        yield GimbalAngles(time_s, quaternion_of(*map(radians, angles_deg)), "heading")
+        yield GimbalAngles(time_s, _quaternion(fields, yaw_field="YawB"), "heading")
 
-    # POS is the estimator's position. Logs from before it have their height above home in GPS.
-    height_m = fields.get("RelHomeAlt") if name == "POS" else fields.get("RelAlt", fields.get("RAlt"))
-    if name in ("POS", "GPS") and height_m is not None:
-        altitude = autopilot_altitude(fields["Alt"])
-        yield Position(time_s, fields["Lat"], fields["Lng"], height_m, altitude)
+
+def _quaternion(fields: dict[str, Any], yaw_field: str) -> np.ndarray:
+    return quaternion_of(radians(fields["Roll"]), radians(fields["Pitch"]), radians(fields[yaw_field]))
+
+
+def _fix(fields: dict[str, Any], default_receiver: int) -> Fix:
+    return Fix.of(fields["Status"], hdop=fields.get("HDop", 1.0), receiver=fields.get("I", default_receiver))
+
+
+def _position(fields: dict[str, Any], time_s: float, height_m: float | None) -> Iterator[Position]:
+    """One position; or none, if the message has no height above home."""
+    if height_m is not None:
+        yield Position(time_s, fields["Lat"], fields["Lng"], height_m, autopilot_altitude(fields["Alt"]))

@@ -1,6 +1,7 @@
 """Poses from a log, for a video that was recorded on the same flight."""
 
 import math
+from collections import deque
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -16,71 +17,114 @@ from aeroedge.flight.messages import ATTITUDE, POSITION, Senders
 from aeroedge.flight.pose import Pose
 from aeroedge.flight.readings import Attitude, Position
 
-_LEAST_AHEAD_S, _MOST_AHEAD_S = 2.0, 30.0  # how far past a frame the log is read
-_START_DEVIATION_S = 0.15  # of --video-start, and of a radio's delay
+# How far past a frame the log is read.
+_MIN_LOOKAHEAD_S = 2.0
+_MAX_LOOKAHEAD_S = 30.0  # in search of the far side of a gap
+_LOOKAHEAD_STEP_S = 1.0
+
+_MAX_STEP_BACK_S = 2.0  # for a frame that is further back than this, the log is read again from its start
+_START_DEVIATION_S = 0.15  # of `video_start`, and of a radio's delay
+
+Entry = tuple[float, Any]  # a Unix time, and a MAVLink message from a .tlog or a Reading from an onboard log
+
+
+class _Replay:
+    """One pass through a log, which feeds its entries to `receiver`."""
+
+    def __init__(self, path: Path, system_id: int | None) -> None:
+        with path.open("rb") as file:
+            header = file.read(max(len(dataflash.MAGIC), len(ulog.MAGIC)))
+        self._entries: Generator[Entry, None, None]
+        self.receiver: Senders | Aircraft
+        if header.startswith(dataflash.MAGIC):
+            self._entries = dataflash.read_dataflash(path)
+            self.receiver = Aircraft(dataflash.READING_NAMES)
+        elif header.startswith(ulog.MAGIC):
+            self._entries = ulog.read_ulog(path)
+            self.receiver = Aircraft(ulog.READING_NAMES)
+        else:
+            self._entries = read_tlog(path)
+            self.receiver = Senders(system_id)
+        self._peeked: deque[Entry] = deque()  # read from the file, and not yet fed to the receiver
+        self._fed_until_s = -math.inf  # infinite once the log has ended
+
+    def peek_first_pose_s(self) -> float | None:
+        """The time of the first position or attitude. What is read on the way is kept, as opening a log is slow."""
+        for time_s, content in self._entries:
+            self._peeked.append((time_s, content))
+            if _is_pose(content):
+                return time_s
+        return None
+
+    def read_past(self, time_s: float, camera: Camera) -> None:
+        """Far enough that the camera's pose at this time can be interpolated."""
+        self._feed_until(time_s + _MIN_LOOKAHEAD_S)
+        while self._fed_until_s < time_s + _MAX_LOOKAHEAD_S and self._needs_more_for(time_s, camera):
+            self._feed_until(self._fed_until_s + _LOOKAHEAD_STEP_S)
+
+    def close(self) -> None:
+        self._peeked.clear()
+        self._entries.close()
+
+    def _feed_until(self, time_s: float) -> None:
+        feed = self.receiver.receive if isinstance(self.receiver, Senders) else self.receiver.take
+        while self._fed_until_s < time_s:
+            entry = self._peeked.popleft() if self._peeked else next(self._entries, None)
+            if entry is None:
+                self._fed_until_s = math.inf
+                return
+            self._fed_until_s, content = entry
+            feed(content, self._fed_until_s)
+
+    def _needs_more_for(self, time_s: float, camera: Camera) -> bool:
+        receiver = self.receiver
+        candidates = receiver.candidate_aircraft() if isinstance(receiver, Senders) else [receiver]
+        for aircraft in candidates:
+            for timeline in aircraft.timelines_for(camera):
+                if len(timeline) > 0 and timeline.needs_more_for(time_s):
+                    return True
+        return False
 
 
 class LoggedPoses:
-    """The log is read along with the video, so that its clock's drift is followed."""
+    """The log is read along with the video, so that the drift of its clock is followed."""
 
-    _entries: Generator[tuple[float, Any], None, None]  # each with its Unix time: MAVLink messages, or else readings
-    _listener: Senders | Aircraft
-    _read_s: float
-    _asked_s: float
-
-    def __init__(self, path: Path, camera: Camera, video_start: str | float | None, system: int | None) -> None:
-        self._path, self._camera, self._system = path, camera, system
-        self._rewind()
-        first_s = next((time_s for time_s, entry in self._entries if _is_a_pose(entry)), None)
-        self.close()
-        if first_s is None:
-            raise InputError(
-                f"{path} holds no position or attitude. Give a ground station's .tlog, ArduPilot's .bin, PX4's .ulg "
-                "or DJI's .srt."
-            )
-        self._start_s = start_unix_s(video_start, path, first_s)
-        self._rewind()
+    def __init__(self, path: Path, camera: Camera, video_start: str | float | None, system_id: int | None) -> None:
+        self._path = path
+        self._camera = camera
+        self._system_id = system_id
+        self._last_frame_s = -math.inf
+        self._replay = _Replay(path, system_id)
+        try:
+            self._video_start_s = start_unix_s(video_start, path, self._first_pose_s())
+        except BaseException:
+            self.close()
+            raise
 
     def pose_of(self, frame: Frame) -> Pose:
-        time_s = self._start_s + time_in_video_s(frame, self._path)
-        if time_s < self._asked_s - _LEAST_AHEAD_S:
-            self.close()
-            self._rewind()
-        self._asked_s = time_s
-        self._read_until(time_s + _LEAST_AHEAD_S)
-        while self._read_s < time_s + _MOST_AHEAD_S and self._lacks_readings_after(time_s):
-            self._read_until(self._read_s + 1)
-        return self._listener.pose_at(time_s, self._camera, self._camera.time_deviation_s(_START_DEVIATION_S))
+        time_s = self._video_start_s + time_in_video_s(frame, self._path)
+        if time_s < self._last_frame_s - _MAX_STEP_BACK_S:
+            self._replay.close()
+            self._replay = _Replay(self._path, self._system_id)
+        self._last_frame_s = time_s
+        self._replay.read_past(time_s, self._camera)
+        return self._replay.receiver.pose_at(time_s, self._camera, self._camera.time_deviation_s(_START_DEVIATION_S))
 
     def close(self) -> None:
-        self._entries.close()
+        self._replay.close()
 
-    def _rewind(self) -> None:
-        with self._path.open("rb") as file:
-            start = file.read(8)
-        if start.startswith(dataflash.START):
-            self._entries, self._listener = dataflash.read_dataflash(self._path), Aircraft(dataflash.NAMES)
-        elif start.startswith(ulog.START):
-            self._entries, self._listener = ulog.read_ulog(self._path), Aircraft(ulog.NAMES)
-        else:
-            self._entries, self._listener = read_tlog(self._path), Senders(self._system)
-        self._read_s = self._asked_s = -math.inf
-
-    def _read_until(self, time_s: float) -> None:
-        take = self._listener.hear if isinstance(self._listener, Senders) else self._listener.take
-        while self._read_s < time_s:
-            self._read_s, entry = next(self._entries, (math.inf, None))
-            if entry is not None:
-                take(entry, self._read_s)
-
-    def _lacks_readings_after(self, time_s: float) -> bool:
-        listener = self._listener
-        all_aircraft = listener.possible_aircraft() if isinstance(listener, Senders) else [listener]
-        timelines = [timeline for aircraft in all_aircraft for timeline in aircraft.timelines_for(self._camera)]
-        return any(timeline.boot_s and timeline.seconds_past(time_s) < 0 for timeline in timelines)
+    def _first_pose_s(self) -> float:
+        first_pose_s = self._replay.peek_first_pose_s()
+        if first_pose_s is None:
+            raise InputError(
+                f"{self._path} holds no position or attitude. Give a ground station's .tlog, ArduPilot's .bin, "
+                "PX4's .ulg or DJI's .srt."
+            )
+        return first_pose_s
 
 
-def _is_a_pose(entry: Any) -> bool:
-    if isinstance(entry, tuple):
-        return isinstance(entry, Position | Attitude)
-    return entry.get_type() in (POSITION, ATTITUDE)
+def _is_pose(content: Any) -> bool:
+    is_reading = isinstance(content, tuple)
+    if is_reading:
+        return isinstance(content, Position | Attitude)
+    return content.get_type() in (POSITION, ATTITUDE)

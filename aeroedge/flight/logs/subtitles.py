@@ -1,8 +1,6 @@
-"""DJI's subtitles: a .SRT file beside the video, with the aircraft's place in words that differ from model to model."""
+"""Poses from DJI's subtitles, a .SRT file beside the video."""
 
-import re
-from collections.abc import Iterator
-from datetime import datetime
+from functools import lru_cache
 from math import atan2, hypot, pi, radians
 from pathlib import Path
 from typing import NamedTuple
@@ -14,206 +12,226 @@ from aeroedge.core.errors import InputError
 from aeroedge.core.frame import Frame
 from aeroedge.flight.aircraft import Aircraft
 from aeroedge.flight.camera import Camera
+from aeroedge.flight.logs.srt import Subtitle, read_subtitles
 from aeroedge.flight.logs.video_time import time_in_video_s
 from aeroedge.flight.pose import NoPose, Pose, quaternion_of
 from aeroedge.flight.readings import Attitude, GimbalAngles, Home, Position, Reading
 
-MAX_BYTES = 200_000_000  # three hours at 60 frames a second
-_LEAST_STEP_S = 0.2  # the aircraft's place is renewed about this often, however many frames repeat it
-_KEPT_AHEAD = 3  # subtitles past a frame's
-_COURSE_SPAN_S, _COURSE_DEVIATION_RAD = 2.0, radians(10)  # wind and sideways flight part the nose from the course
-_STATED_HEADING_DEVIATION_RAD = radians(5)
+_WINDOW_RADIUS = 3  # subtitles to either side of a frame's, which is enough for interpolation and its accelerations
+_GIVEN_HEADING_DEVIATION_RAD = radians(5)  # of a heading from the camera file
 
-_NUMBER = r"([-+]?\d{1,9}(?:\.\d{1,12})?)"
-_TRIPLE = rf"\(\s*{_NUMBER}[^,]?,\s*{_NUMBER}[^,]?,\s*{_NUMBER}"
-_PATTERNS = {
-    "timecode": r"(\d{1,3}):(\d\d):(\d\d)[,.](\d{3}) ?-->",
-    "date": r"(\d{4})[-.](\d\d?)[-.](\d\d?) (\d\d?):(\d\d):(\d\d)(?:[,.](\d{3}))?",
-    "latitude": rf"latitude ?: ?{_NUMBER}",
-    "longitude": rf"longt?itude ?: ?{_NUMBER}",
-    "pair": rf"(?:gps|rtk) ?\(\s*{_NUMBER},\s*{_NUMBER}",
-    "home": rf"home ?\(\s*{_NUMBER},\s*{_NUMBER}",
-    "height": rf"(?:rel_alt ?: ?|barometer ?[:(] ?|\bh[ =]){_NUMBER}",
-    "altitude": rf"\baltitude ?: ?{_NUMBER}",
-    "gimbal": rf"g\.pry ?{_TRIPLE}",
-    "gb_pitch": rf"gb_pitch ?: ?{_NUMBER}",
-    "gb_roll": rf"gb_roll ?: ?{_NUMBER}",
-    "gb_yaw": rf"gb_yaw ?: ?{_NUMBER}",
-    "focal": rf"focal_len ?: ?{_NUMBER}",
-    "zoom": rf"dzoom(?:_ratio)? ?:? ?{_NUMBER}",
-}
-_COMPILED = {name: re.compile(pattern, re.IGNORECASE) for name, pattern in _PATTERNS.items()}
+# The course over the ground, as a stand-in for the heading.
+_COURSE_SPAN_S = 2.0  # it is measured from this long before a subtitle to this long after
+_COURSE_DEVIATION_RAD = radians(10)  # wind and sideways flight turn the nose away from the course
+_GPS_JITTER_M = 0.5  # between the two ends of that span
 
 
-class Subtitle(NamedTuple):
-    time_s: float
-    text: str
+class _Positions(NamedTuple):
+    degrees: np.ndarray  # (subtitles, 2): latitude and longitude; zeros where a subtitle has none
+    rounding_deviation_m: float  # some models write only four decimals
+    is_longitude_first: bool  # in the file
 
-    def find(self, name: str) -> tuple[str, ...]:
-        match = _COMPILED[name].search(self.text)
-        return match.groups(default="0") if match else ()
 
-    def numbers(self, *names: str) -> list[float]:
-        return [float(number) for name in names for number in self.find(name)]
+class _Heading(NamedTuple):
+    angle_rad: float
+    deviation_rad: float
+
+
+class _Angles(NamedTuple):
+    roll_rad: float
+    pitch_rad: float
+    yaw_rad: float
 
 
 def subtitles_beside(video: str | Path) -> Path | None:
     video = Path(video)
-    places = (video.with_suffix(suffix) for suffix in (".SRT", ".srt", ".Srt"))
-    return next((path for path in places if path.is_file()), None) if video.name else None
+    if not video.name:
+        return None
+    for suffix in (".SRT", ".srt", ".Srt"):
+        path = video.with_suffix(suffix)
+        if path.is_file():
+            return path
+    return None
 
 
 class SubtitlePoses:
-    """What a file leaves out or leaves open must come from the camera file. Nothing is guessed."""
+    """What a file leaves out or leaves ambiguous must come from the camera file. Nothing is guessed.
+
+    The first subtitle shows which values the file has. A later one that lacks them is damaged, and is passed over.
+    """
 
     def __init__(self, path: Path, camera: Camera) -> None:
-        self._path, self._camera = path, camera
-        self._subtitles = _read(path)
-        self._times_s = np.array([one.time_s for one in self._subtitles])
-        self._places, self._rounding_m = self._read_places()
-        self._step_s = float(np.median(np.diff(self._times_s)))
-        self._readings_at(0)  # so that what is missing is asked for now
+        self._path = path
+        self._camera = camera
+        self._subtitles = read_subtitles(path)
+        self._times_s = np.array([subtitle.time_s for subtitle in self._subtitles])
+        self._positions = self._read_positions()
+
+        first = self._subtitles[0]
+        self._first_zoom = _zoom_of(first)
+        self._has_height = bool(first.find("height"))
+        self._has_gimbal_angles = _gimbal_angles_of(first) is not None
+        self._check_height_is_known()
+        if not self._has_gimbal_angles:
+            self._check_orientation_is_given()
+
+        step_s = float(np.median(np.diff(self._times_s)))
+        self._time_deviation_s = camera.time_deviation_s(
+            step_s / 2
+        )  # a subtitle's values are from anywhere in its span
+
+        # Several frames share a subtitle, and each window shares all but one subtitle with the last.
+        self._cached_aircraft_around = lru_cache(maxsize=1)(self._aircraft_around)
+        self._cached_readings_at = lru_cache(maxsize=2 * _WINDOW_RADIUS)(self._readings_at)
 
     def pose_of(self, frame: Frame) -> Pose:
         time_s = time_in_video_s(frame, self._path)
-        now = max(int(self._times_s.searchsorted(time_s, "right")) - 1, 0)
-        if self._subtitles[now].numbers("focal", "zoom") != self._subtitles[0].numbers("focal", "zoom"):
-            raise NoPose("the camera has zoomed since the video's first frame, which the camera file describes")
-        aircraft = Aircraft(("position", "heading", "gimbal angle"))
-        for index in range(max(now - _KEPT_AHEAD, 0), min(now + _KEPT_AHEAD, len(self._subtitles))):
-            for reading in self._readings_at(index):
-                aircraft.take(reading, self._times_s[index])
-        # A subtitle's values are from anywhere in its span.
-        return aircraft.pose_at(time_s, self._camera, self._camera.time_deviation_s(self._step_s / 2))
+        index = max(int(self._times_s.searchsorted(time_s, "right")) - 1, 0)
+        return self._cached_aircraft_around(index).pose_at(time_s, self._camera, self._time_deviation_s)
 
     def close(self) -> None:
-        """The file was read whole."""
+        """There is nothing to close, since the file was read whole."""
 
-    def _read_places(self) -> tuple[np.ndarray, float]:
-        """(n, 2) latitudes and longitudes, zero where there is none; and the deviation that their rounding adds."""
-        named = [(*one.find("latitude"), *one.find("longitude")) for one in self._subtitles]
-        self._is_longitude_first = False
-        has_names = any(len(pair) == 2 for pair in named)
-        written = named if has_names else [one.find("pair") for one in self._subtitles]
-        written = [pair if len(pair) == 2 else ("0", "0") for pair in written]
-        places = np.array(written, float)
-        if not places.any():
+    def _aircraft_around(self, index: int) -> Aircraft:
+        """One that has taken the readings of this subtitle and its neighbours."""
+        if _zoom_of(self._subtitles[index]) != self._first_zoom:
+            raise NoPose("the camera has zoomed since the video's first frame, which the camera file describes")
+        aircraft = Aircraft(("position", "heading", "gimbal angle"))
+        start = max(index - _WINDOW_RADIUS, 0)
+        stop = min(index + _WINDOW_RADIUS, len(self._subtitles))
+        for neighbour in range(start, stop):
+            for reading in self._cached_readings_at(neighbour):
+                aircraft.take(reading, self._times_s[neighbour])
+        return aircraft
+
+    def _read_positions(self) -> _Positions:
+        texts = [subtitle.find("latitude") + subtitle.find("longitude") for subtitle in self._subtitles]
+        is_labelled = any(len(pair) == 2 for pair in texts)
+        if not is_labelled:
+            texts = [subtitle.find("unlabelled_position") for subtitle in self._subtitles]
+        texts = [pair if len(pair) == 2 else ("0", "0") for pair in texts]
+        degrees = np.array(texts, float)
+        if not degrees.any():
             raise InputError(f"{self._path} holds no position: the aircraft had no GPS, or these are other subtitles.")
-        if not has_names:
-            self._is_longitude_first = self._has_longitude_first(places)
-        decimals = max(len(number.partition(".")[2]) for pair in written for number in pair)
-        return places[:, ::-1] if self._is_longitude_first else places, METRES_PER_DEGREE / 10**decimals / 12**0.5
+
+        is_longitude_first = not is_labelled and self._has_longitude_first(degrees)
+        if is_longitude_first:
+            degrees = degrees[:, ::-1]
+        decimals = max(max(map(_count_decimals, pair)) for pair in texts)
+        resolution_m = METRES_PER_DEGREE / 10**decimals
+        rounding_deviation_m = resolution_m / 12**0.5  # that of a uniform distribution
+        return _Positions(degrees, rounding_deviation_m, is_longitude_first)
 
     def _has_longitude_first(self, pairs: np.ndarray) -> bool:
-        """Some models write one first and some the other. Only a number past 90 shows which."""
+        """Some models write the latitude first, and some the longitude. Only a number past 90 shows which."""
         first_is_longitude, second_is_longitude = (np.abs(pairs) > 90).any(axis=0).tolist()
         if first_is_longitude != second_is_longitude:
             return bool(first_is_longitude)
         if self._camera.subtitle_order:
             return self._camera.subtitle_order == "longitude first"
         first, second = pairs[pairs.any(axis=1)][0]
-        raise self._asking(
-            f"gives the place as ({first:g}, {second:g}), and does not say which is the latitude",
-            'subtitle_order = "latitude first" or "longitude first"',
+        raise self._missing_setting(
+            found=f"gives the place as ({first:g}, {second:g}), and does not say which is the latitude",
+            setting='subtitle_order = "latitude first" or "longitude first"',
         )
+
+    def _check_height_is_known(self) -> None:
+        if self._camera.height_m is not None or self._has_height:
+            return
+        altitude = self._subtitles[0].find("altitude")
+        if not altitude:
+            raise self._missing_setting(
+                found="gives no height", setting="height_m, if the aircraft stayed at one height above home"
+            )
+        if self._camera.home_altitude_m is None:
+            raise self._missing_setting(
+                found=f"gives an altitude of {altitude[0]} m, which some models count from home and some from the sea",
+                setting="home_altitude_m to what it reads at take-off, which may be 0",
+            )
+
+    def _check_orientation_is_given(self) -> None:
+        settings = []
+        if self._camera.mount != "stabilized":
+            settings.append('mount = "stabilized" and mount_pitch_deg, to the pitch that the gimbal was kept at')
+        if self._camera.heading_deg is None:
+            settings.append('heading_deg, to where the camera faced, or to "course" if it faced the way that it flew')
+        if settings:
+            raise self._missing_setting(found="gives no gimbal angles or heading", setting="; and ".join(settings))
+
+    def _missing_setting(self, found: str, setting: str) -> InputError:
+        return InputError(f"{self._path} {found}. In the camera file, set {setting}. See docs/flight.md.")
 
     def _readings_at(self, index: int) -> list[Reading]:
         subtitle = self._subtitles[index]
-        time_s, (latitude, longitude) = subtitle.time_s, self._places[index].tolist()
-        readings: list[Reading] = [
-            Position(time_s, latitude, longitude, self._height_m(subtitle), deviation_m=self._rounding_m)
-        ]
-        if any(home := subtitle.numbers("home")):
-            readings.append(Home(*(home[::-1] if self._is_longitude_first else home)))
-        return [*readings, *self._turns_at(index)]
+        latitude, longitude = self._positions.degrees[index].tolist()
+        position = Position(
+            boot_s=subtitle.time_s,
+            latitude=latitude,
+            longitude=longitude,
+            height_m=self._height_m(subtitle),
+            deviation_m=self._positions.rounding_deviation_m,
+        )
+        readings: list[Reading] = [position]
+        home = subtitle.numbers("home")
+        if any(home):
+            if self._positions.is_longitude_first:
+                home.reverse()
+            readings.append(Home(latitude=home[0], longitude=home[1]))
+        return readings + self._orientation_readings(subtitle)
 
     def _height_m(self, subtitle: Subtitle) -> float:
-        camera, first = self._camera, self._subtitles[0]
+        """Above home. It is NaN in a damaged subtitle, whose position Timeline then ignores."""
+        camera = self._camera
         if camera.height_m is not None:
             return camera.height_m
-        if first.find("height"):
-            return next(iter(subtitle.numbers("height")), np.nan)
-        if not first.find("altitude"):
-            raise self._asking("gives no height", "height_m, if the aircraft stayed at one height above home")
-        if camera.home_altitude_m is None:
-            raise self._asking(
-                f"gives an altitude of {first.find('altitude')[0]} m, which some models count from home and some from "
-                "the sea",
-                "home_altitude_m to what it reads at take-off, which may be 0",
-            )
-        return next(iter(subtitle.numbers("altitude")), np.nan) - camera.home_altitude_m
+        if self._has_height:
+            return subtitle.number_or_nan("height")
+        assert camera.home_altitude_m is not None  # see _check_height_is_known
+        return subtitle.number_or_nan("altitude") - camera.home_altitude_m
 
-    def _turns_at(self, index: int) -> list[Reading]:
-        subtitle, first, camera = self._subtitles[index], self._subtitles[0], self._camera
-        if gimbal := _gimbal_angles(subtitle):
-            # A gimbal's yaw is the better heading too, for a camera file that gives its own pitch.
-            turns: list[Reading] = [Attitude(subtitle.time_s, quaternion_of(0, 0, gimbal[2]))]
-            return [*turns, GimbalAngles(subtitle.time_s, quaternion_of(*gimbal), "north")]
-        if _gimbal_angles(first):  # this one is damaged
+    def _orientation_readings(self, subtitle: Subtitle) -> list[Reading]:
+        gimbal = _gimbal_angles_of(subtitle)
+        if gimbal:
+            return [
+                # The gimbal's yaw serves as the heading too, for a camera file that gives its own pitch.
+                Attitude(subtitle.time_s, quaternion_of(0, 0, gimbal.yaw_rad)),
+                GimbalAngles(subtitle.time_s, quaternion_of(*gimbal), "north"),
+            ]
+        if self._has_gimbal_angles:
             return []
-        missing = []
-        if camera.mount != "stabilized":
-            missing.append('mount = "stabilized" and mount_pitch_deg, to the pitch that the gimbal was kept at')
-        if camera.heading_deg is None:
-            missing.append('heading_deg, to where the camera faced, or to "course" if it faced the way that it flew')
-        if missing:
-            raise self._asking("gives no gimbal angles or heading", "; and ".join(missing))
-        if isinstance(camera.heading_deg, float | int):
-            heading_rad, deviation_rad = radians(camera.heading_deg), _STATED_HEADING_DEVIATION_RAD
+        if isinstance(self._camera.heading_deg, float | int):
+            heading = _Heading(radians(self._camera.heading_deg), _GIVEN_HEADING_DEVIATION_RAD)
         else:
-            heading_rad, deviation_rad = self._course_at(subtitle.time_s)
-        return [Attitude(subtitle.time_s, quaternion_of(0, 0, heading_rad), deviation_rad)]
+            heading = self._course_at(subtitle.time_s)
+        return [Attitude(subtitle.time_s, quaternion_of(0, 0, heading.angle_rad), heading.deviation_rad)]
 
-    def _course_at(self, time_s: float) -> tuple[float, float]:
-        """And its deviation. A hovering aircraft has no course."""
-        span = self._times_s.searchsorted([time_s - _COURSE_SPAN_S, time_s + _COURSE_SPAN_S])
-        start, end = self._places[span.clip(max=len(self._places) - 1)]
+    def _course_at(self, time_s: float) -> _Heading:
+        """Its deviation grows as the aircraft slows, since one that hovers has no course."""
+        degrees = self._positions.degrees
+        ends = self._times_s.searchsorted([time_s - _COURSE_SPAN_S, time_s + _COURSE_SPAN_S])
+        start, end = degrees[ends.clip(max=len(degrees) - 1)]
         if not (start.any() and end.any()):
-            return 0.0, pi
-        north_m, east_m = metres_from((start[0], start[1]), *end).tolist()
-        noise_m = hypot(2**0.5 * self._rounding_m, 0.5)
-        return atan2(east_m, north_m), hypot(_COURSE_DEVIATION_RAD, atan2(noise_m, hypot(north_m, east_m)))
-
-    def _asking(self, found: str, needed: str) -> InputError:
-        return InputError(f"{self._path} {found}. In the camera file, set {needed}. See docs/flight.md.")
+            return _Heading(0.0, deviation_rad=pi)
+        north_m, east_m = metres_from((start[0], start[1]), end[0], end[1]).tolist()
+        rounding_m = 2**0.5 * self._positions.rounding_deviation_m  # of both ends
+        noise_rad = atan2(hypot(rounding_m, _GPS_JITTER_M), hypot(north_m, east_m))
+        return _Heading(atan2(east_m, north_m), deviation_rad=hypot(_COURSE_DEVIATION_RAD, noise_rad))
 
 
-def _gimbal_angles(subtitle: Subtitle) -> tuple[float, float, float] | None:
-    """Roll, pitch and yaw in radians."""
-    angles_deg = subtitle.numbers("gimbal") or subtitle.numbers("gb_pitch", "gb_roll", "gb_yaw")
+def _gimbal_angles_of(subtitle: Subtitle) -> _Angles | None:
+    angles_deg = subtitle.numbers("gimbal_pitch_roll_yaw")
+    if not angles_deg:
+        angles_deg = subtitle.numbers("gimbal_pitch", "gimbal_roll", "gimbal_yaw")
     if len(angles_deg) != 3:
         return None
-    pitch, roll, yaw = map(radians, angles_deg)
-    return roll, pitch, yaw
+    pitch_deg, roll_deg, yaw_deg = angles_deg
+    return _Angles(radians(roll_deg), radians(pitch_deg), radians(yaw_deg))
 
 
-def _read(path: Path) -> list[Subtitle]:
-    """Five a second, and the last."""
-    if (size_bytes := path.stat().st_size) > MAX_BYTES:
-        raise InputError(f"{path} has {size_bytes:,} bytes, and the limit is {MAX_BYTES:,}. Cut the video and it.")
-    kept: list[Subtitle] = []
-    for subtitle in _timed(path.read_text(encoding="utf-8-sig", errors="replace")):
-        if not kept or subtitle.time_s >= kept[-1].time_s + _LEAST_STEP_S - 1e-3:
-            kept.append(subtitle)
-    if kept and subtitle.time_s > kept[-1].time_s:
-        kept.append(subtitle)
-    if len(kept) < 2:
-        raise InputError(f"{path} holds fewer than two subtitles with times. Give the file that DJI wrote.")
-    return kept
+def _zoom_of(subtitle: Subtitle) -> list[float]:
+    """Whichever the file has of the focal length and the digital zoom. Their units vary, so only a change is of use."""
+    return subtitle.numbers("focal_length", "digital_zoom")
 
 
-def _timed(text: str) -> Iterator[Subtitle]:
-    """By their timecodes; or, in a file that has none, by their dates since the first."""
-    first_date = None
-    for block in re.split(r"(?m)^\d+[ \t]*$", text):  # each begins with its number
-        subtitle = Subtitle(0.0, block)
-        if timecode := subtitle.numbers("timecode"):
-            yield Subtitle(float(np.dot(timecode, (3600, 60, 1, 1e-3))), block)
-        elif parts := list(map(int, subtitle.find("date"))):
-            year, month, day, hour, minute, second, millisecond = parts
-            try:
-                date = datetime(year, month, day, hour, minute, second, 1000 * millisecond)
-            except ValueError:
-                continue
-            first_date = first_date or date
-            yield Subtitle((date - first_date).total_seconds(), block)
+def _count_decimals(number: str) -> int:
+    return len(number.partition(".")[2])

@@ -1,35 +1,50 @@
-"""A ground station's telemetry log: the MAVLink that it heard, each message with the Unix time of its arrival."""
+"""A ground station's telemetry log: the MAVLink that it received, each message with the Unix time of its arrival."""
 
+import os
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 from pymavlink.dialects.v20 import ardupilotmega as dialect
 
-from aeroedge.flight.messages import READ
+from aeroedge.flight.messages import USED_MESSAGES
 
-_STAMP_BYTES, _HEADER_BYTES = 8, 3
-_OVERHEAD_BYTES = {dialect.PROTOCOL_MARKER_V1: 8, dialect.PROTOCOL_MARKER_V2: 12}
-_WANTED = {getattr(dialect, f"MAVLINK_MSG_ID_{name}") for name in READ}
+_STAMP_BYTES = 8  # microseconds, big-endian
+_PREFIX_BYTES = 3  # of a packet: its marker, its payload's length and, in MAVLink 2, its flags
+_OVERHEAD_BYTES = {dialect.PROTOCOL_MARKER_V1: 8, dialect.PROTOCOL_MARKER_V2: 12}  # a packet's header and checksum
+_MESSAGE_ID_BYTES = {dialect.PROTOCOL_MARKER_V1: slice(5, 6), dialect.PROTOCOL_MARKER_V2: slice(7, 10)}
+_WANTED = {getattr(dialect, f"MAVLINK_MSG_ID_{name}") for name in USED_MESSAGES}
 
 
 def read_tlog(path: Path) -> Generator[tuple[float, Any], None, None]:
-    """A record is a Unix time in microseconds and one packet. After damage, the next whole record is looked for.
+    """Each message that is used, with its Unix time. A record is a time stamp and one packet. Damage is skipped.
 
     mavutil's reader would decode every message, and switches the whole process's MAVLink version as it goes.
     """
     mav = dialect.MAVLink(None)
+    head_bytes = _STAMP_BYTES + _PREFIX_BYTES
     with path.open("rb") as file:
-        while len(head := file.read(_STAMP_BYTES + _HEADER_BYTES)) == _STAMP_BYTES + _HEADER_BYTES:
-            marker, length, flags = head[_STAMP_BYTES:]
-            if marker not in _OVERHEAD_BYTES or head[0]:  # a real time starts with a zero byte
-                file.seek(1 - len(head), 1)
+        while True:
+            head = file.read(head_bytes)
+            if len(head) < head_bytes:
+                return
+            stamp = head[:_STAMP_BYTES]
+            prefix = head[_STAMP_BYTES:]
+            marker, payload_bytes, flags = prefix
+            is_record = marker in _OVERHEAD_BYTES and stamp[0] == 0  # any real time starts with a zero byte
+            if not is_record:
+                file.seek(1 - head_bytes, os.SEEK_CUR)  # try again one byte further on
                 continue
-            is_v2 = marker == dialect.PROTOCOL_MARKER_V2
-            size = _OVERHEAD_BYTES[marker] + length + dialect.MAVLINK_SIGNATURE_BLOCK_LEN * (is_v2 and flags & 1)
-            packet = head[_STAMP_BYTES:] + file.read(size - _HEADER_BYTES)
-            if int.from_bytes(packet[7:10] if is_v2 else packet[5:6], "little") in _WANTED:
-                try:
-                    yield int.from_bytes(head[:_STAMP_BYTES], "big") / 1e6, mav.decode(bytearray(packet))
-                except dialect.MAVError:
-                    continue
+
+            packet_bytes = _OVERHEAD_BYTES[marker] + payload_bytes
+            if marker == dialect.PROTOCOL_MARKER_V2 and flags & dialect.MAVLINK_IFLAG_SIGNED:
+                packet_bytes += dialect.MAVLINK_SIGNATURE_BLOCK_LEN
+            packet = prefix + file.read(packet_bytes - _PREFIX_BYTES)
+            message_id = int.from_bytes(packet[_MESSAGE_ID_BYTES[marker]], "little")
+            if message_id not in _WANTED:
+                continue
+            try:
+                message = mav.decode(bytearray(packet))
+            except dialect.MAVError:
+                continue
+            yield int.from_bytes(stamp, "big") / 1e6, message
