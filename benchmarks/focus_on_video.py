@@ -22,7 +22,7 @@ from aeroedge.data.scenes import Scene
 from aeroedge.evaluation.classes import ClassMap
 from aeroedge.evaluation.matching import match
 from aeroedge.runtime.tiles import merge
-from aeroedge.tracking.doubles import people_among
+from aeroedge.tracking.duplicates import people_among
 from aeroedge.tracking.focus.carrying import Carrier
 from aeroedge.tracking.picture_motion import NO_MOTION, motion_between, thumbnail_of
 

@@ -93,7 +93,7 @@ def test_a_version_1_evaluation_report_is_read_whole():
 def test_maps_tables_and_json_lines_keep_every_field_that_they_have_had():
     found = Detections(np.array([[1, 2, 3, 4]]), np.array([0.5]), np.array([0]), False, *np.array([[7], [47], [8]]))
     stamp = Stamp(3, "csi://0", 0.1, 1.8e9, 2, 0.0)
-    objects = Ledger("camera", ["car"], iter(()), keeps_crops=False).see(None, stamp, found, 0.1)
+    objects = Ledger("camera", ["car"], iter(()), keeps_crops=False).update(None, stamp, found, 0.1)
     for writer in (GeoJsonWriter(Path("map.geojson")), CsvWriter(Path("table.csv"))):
         with closing(writer):
             writer.write(Result("camera", None, stamp, found, ["car"], objects))

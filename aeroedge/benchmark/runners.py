@@ -13,7 +13,7 @@ from aeroedge.core.frame import Frame
 from aeroedge.evaluation.agreement import objects_kept
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, Detector
 from aeroedge.tracking.focus.focus import Focus
-from aeroedge.tracking.sightings import WEAKEST_SHARE
+from aeroedge.tracking.observations import MIN_RELATIVE_SCORE
 
 _FRAMES_COMPARED = 4  # with all tiles, which may take seconds for each
 
@@ -53,7 +53,7 @@ class FocusRunner(Runner):
     """The frames are consecutive ones. They are played forwards and backwards, so that the flight never jumps."""
 
     def __init__(self, owner: ExitStack, engine: Path, frames: Sequence[Frame], passes: int, camera_fps: float) -> None:
-        detector = Detector(engine, tile=True, confidence=WEAKEST_SHARE * DEFAULT_CONFIDENCE)
+        detector = Detector(engine, tile=True, confidence=MIN_RELATIVE_SCORE * DEFAULT_CONFIDENCE)
         self.detector = owner.enter_context(detector)
         self.frames = frames
         self.focus = Focus(detector, passes)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from aeroedge.core.errors import InputError
-from aeroedge.video.sources.images import read_image, unreadable
+from aeroedge.video.sources.images import read_image, unreadable_error
 
 NO_BOXES = np.zeros((0, 4), np.float32)
 
@@ -40,7 +40,7 @@ class Sample:
         """(height, width, 3) uint8 BGR."""
         image = read_image(self.path)
         if image is None:
-            raise unreadable([self.path])
+            raise unreadable_error([self.path])
         if image.shape[:2] != self.size_hw:
             raise InputError(
                 f"{self.path} decodes to {image.shape[1]}x{image.shape[0]}, and its header said "

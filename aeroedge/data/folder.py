@@ -12,7 +12,7 @@ from aeroedge.data.formats import coco, cvat, dota, visdrone, voc, yolo
 from aeroedge.data.formats.split_names import UNNAMED
 from aeroedge.data.formats.tree import Splits, Tree
 from aeroedge.data.formats.unsupported import unsupported_format
-from aeroedge.video.sources.folders import no_images_error, some
+from aeroedge.video.sources.folders import count_with_example, no_images_error
 
 HELD_OUT_SHARE = 0.1
 _MAX_SHARE_OUTSIDE = 0.1  # with more of the boxes outside their images, the labels belong to other images
@@ -160,7 +160,7 @@ def _check_labels(dataset: Dataset, folder: str | Path, split: str) -> None:
     rotated = [sample.path for sample in dataset.samples if sample.has_exif_rotation and len(sample.xyxy)]
     if rotated:
         warn(
-            f"EXIF rotates {some(rotated, 'labelled image')}. "
+            f"EXIF rotates {count_with_example(rotated, 'labelled image')}. "
             f"Check that the boxes fit, in the pictures that evaluate writes to its {option('output')} folder."
         )
 
@@ -169,7 +169,7 @@ def _check_boxes_outside(dataset: Dataset, where: str) -> None:
     outside_count = sum(sample.boxes_outside for sample in dataset.samples)
     if not outside_count:
         return
-    images = some([sample.path for sample in dataset.samples if sample.boxes_outside], "image")
+    images = count_with_example([sample.path for sample in dataset.samples if sample.boxes_outside], "image")
     problem = f"{where} has {outside_count} label(s) that lie wholly outside their {images}"
     label_count = outside_count + dataset.object_counts.sum()
     if outside_count > max(1, _MAX_SHARE_OUTSIDE * label_count):

@@ -12,9 +12,8 @@ from aeroedge.flight.pose import Datum, NoPose
 # The file may be far larger than memory, so it is read in square blocks, and the latest are kept.
 _BLOCK_PX = 256
 _KEPT_BLOCKS = 256  # about 70 MB
-_MAX_HEIGHT_M = (
-    9000  # no ground is further from the sea. -9999 and -32768 mark holes, also in files that do not say so.
-)
+# No ground is further from the sea. -9999 and -32768 mark holes, also in files that do not say so.
+_MAX_HEIGHT_M = 9000
 _METRES_BY_UNIT = {"ft": 0.3048, "foot": 0.3048, "feet": 0.3048, "us survey foot": 1200 / 3937}
 
 

@@ -23,7 +23,6 @@ from aeroedge.flight.pose_address import PoseAddress
 from aeroedge.flight.terrain import Terrain
 from aeroedge.video.sources.images import is_photo
 
-NO_POSES = "Only DJI photos, and DJI video with its .SRT beside it, carry their own poses. Add --pose and --camera."
 _log = logging.getLogger("aeroedge")
 
 

@@ -290,8 +290,8 @@ class LivePoses:
 class StatusTexts:
     """Objects as lines in the ground station's messages. Unlike ADSB_VEHICLE, text cannot make an aircraft move."""
 
-    def __init__(self, address: PoseAddress, per_s: float) -> None:
-        self.per_s = per_s  # the most texts a second, which the caller keeps to
+    def __init__(self, address: PoseAddress, max_messages_per_s: float) -> None:
+        self.max_messages_per_s = max_messages_per_s  # the caller keeps to it
         self._link = SharedLink.open(address)
 
     def send(self, found: FoundObject) -> bool:

@@ -10,7 +10,7 @@ from aeroedge.core.option_names import option
 from aeroedge.flight.aircraft import HEIGHT_DEVIATION_M, USUAL_FIX_DEVIATION_M
 from aeroedge.flight.camera import Camera
 from aeroedge.flight.pose import Altitude, Deviations, NoPose, Pose, from_angles
-from aeroedge.video.sources.images import HEADER_ERRORS, opened
+from aeroedge.video.sources.images import HEADER_ERRORS, open_header
 
 # EXIF tags
 _EXIF_IFD = 0x8769
@@ -56,7 +56,7 @@ class Photo:
     """The tags of one photo. Its pixels are not read."""
 
     def __init__(self, path: Path) -> None:
-        with opened(path) as image:
+        with open_header(path) as image:
             self._xmp = _dji_tags(image)
             tags = image.getexif()
             self._exif = dict(tags) | tags.get_ifd(_EXIF_IFD)
@@ -204,7 +204,7 @@ class Photo:
 
 def is_dji_photo(path: Path) -> bool:
     try:
-        with opened(path) as image:
+        with open_header(path) as image:
             return bool(_dji_tags(image))
     except (*HEADER_ERRORS, InputError):
         return False

@@ -112,7 +112,7 @@ class Detector(FixedOptions):
     def _submit(self, *frames: Frame) -> Callable[[], list[Detections]]:
         wait = self._open().submit(*frames)
         for frame in frames:
-            self._fit.see(getattr(frame.planes[0], "shape", ()))
+            self._fit.update(getattr(frame.planes[0], "shape", ()))
         return wait
 
     def lend_frame(

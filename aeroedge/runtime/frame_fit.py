@@ -18,7 +18,7 @@ class FitWatch:
         self._last_shape: tuple[int, ...] = ()
         self._said: set[str] = set()
 
-    def see(self, shape: tuple[int, ...]) -> None:
+    def update(self, shape: tuple[int, ...]) -> None:
         if shape == self._last_shape or len(shape) < 2:
             return
         self._last_shape, (height, width) = shape, shape[:2]

@@ -111,7 +111,7 @@ class Ledger:
         self._active: dict[int, _Record] = {}  # by tracker id, or for a photo by the object's id
         self._remembered: dict[int, _Record] = {}  # by the object's id, the longest unseen first
 
-    def see(self, frame: Frame, stamp: Stamp, found: Detections, time_s: float) -> list[FoundObject]:
+    def update(self, frame: Frame, stamp: Stamp, found: Detections, time_s: float) -> list[FoundObject]:
         """Take in one frame's detections. Returns the object of each; a new object has `frames` of 1."""
         places = _places_of(found)
         class_ids = found.class_id.tolist()

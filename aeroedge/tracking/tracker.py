@@ -15,9 +15,9 @@ from aeroedge.core.frame import as_frame
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
 from aeroedge.tracking.association import Matches, associate
 from aeroedge.tracking.camera_motion import Motion, find_sudden_motion, fit_motion
-from aeroedge.tracking.doubles import people_among
+from aeroedge.tracking.duplicates import people_among
+from aeroedge.tracking.observations import Observations, checked_thresholds
 from aeroedge.tracking.picture_motion import GroundMotion, Thumbnail, motion_between, thumbnail_of
-from aeroedge.tracking.sightings import Observations, checked_thresholds
 from aeroedge.tracking.tracks import Tracks, size_px
 
 DEFAULT_STEP_S = 1 / 30  # between frames that come with no time

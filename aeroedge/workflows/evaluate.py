@@ -20,7 +20,7 @@ from aeroedge.evaluation.matching import Matches
 from aeroedge.evaluation.scores import FOR_SCORING, Detect, Scores, match_dataset, score
 from aeroedge.evaluation.thresholds import AtRecall, at_recall
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
-from aeroedge.video.outputs.pictures import write_drawn
+from aeroedge.video.outputs.pictures import write_annotated
 from aeroedge.workflows.scored_model import ScoredModel, open_for_scoring
 
 FORMAT_VERSION = 1
@@ -142,8 +142,8 @@ def _write_pictures(
     can_draw_heat = opened.contract.head.has_levels and not opened.tile
     network = opened.load_network() if can_draw_heat else None
     for rank, frame in enumerate(overlays.worst_frames(matches, confidence, _WORST_FRAMES), 1):
-        write_drawn(folder / f"worst_{rank}.jpg", overlays.draw_errors(frame, confidence))
+        write_annotated(folder / f"worst_{rank}.jpg", overlays.draw_errors(frame, confidence))
         if network:
             image = frame.sample.read()
             heat = overlays.class_activation(network, opened.contract, image)
-            write_drawn(folder / f"heat_{rank}.jpg", overlays.draw_heat(image, heat))
+            write_annotated(folder / f"heat_{rank}.jpg", overlays.draw_heat(image, heat))

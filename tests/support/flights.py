@@ -87,7 +87,9 @@ def summary_of(rows):
 
 def messages_in(path, *names):
     """Those of a real log that we do not read ourselves, too."""
-    with patch("aeroedge.flight.logs.tlog._WANTED", {getattr(dialect, f"MAVLINK_MSG_ID_{name}") for name in names}):
+    with patch(
+        "aeroedge.flight.logs.tlog._USED_MESSAGE_IDS", {getattr(dialect, f"MAVLINK_MSG_ID_{name}") for name in names}
+    ):
         return [(time_s, message) for time_s, message in read_tlog(path) if message.get_srcSystem() == 1]
 
 

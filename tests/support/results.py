@@ -18,6 +18,6 @@ def photo_result(class_names, count, source="photo.jpg", placed=True):
     places = (HOME + rng.uniform(0, 0.01, (count, 2))).T if placed else (None, None)
     found = Detections(np.hstack([corners, corners + 12]), np.linspace(0.9, 0.3, count), class_id, False, None, *places)
     ledger, stamp = Ledger("photo", class_names, itertools.count(1), keeps_crops=True), Stamp.of(frame)
-    result = Result("photo", frame, stamp, found, class_names, ledger.see(frame, stamp, found, 0))
+    result = Result("photo", frame, stamp, found, class_names, ledger.update(frame, stamp, found, 0))
     ledger.take_gone()
     return result

@@ -15,7 +15,7 @@ from tests.support.pictures import noise_frame
 def see(ledger, time_s, places, class_id=0):
     frame, count = Frame((np.zeros((9, 9, 3), np.uint8),), time_s=time_s), len(places)
     columns = np.tile([1.0, 1, 5, 5], (count, 1)), np.full(count, 0.8), np.full(count, class_id), False
-    return ledger.see(frame, Stamp.of(frame), Detections(*columns, np.arange(count), *np.transpose(places)), time_s)
+    return ledger.update(frame, Stamp.of(frame), Detections(*columns, np.arange(count), *np.transpose(places)), time_s)
 
 
 def test_speed_is_that_over_the_ground_and_jitter_is_not_travel():
@@ -41,7 +41,7 @@ def test_a_crop_is_a_small_whole_frame_with_the_object_where_it_says(pixel_forma
     for size_hw in [(4, 5), (5, 900), (181, 321), (1080, 1920)]:
         frame, xyxy = noise_frame(rng, pixel_format, size_hw), random_boxes(rng, 30, size_hw, (3, 1500))
         found = Detections(xyxy, np.ones(30), np.zeros(30, int))
-        for one in Ledger("a", ["car"], itertools.count(), True).see(frame, Stamp.of(frame), found, 0):
+        for one in Ledger("a", ["car"], itertools.count(), True).update(frame, Stamp.of(frame), found, 0):
             crop, step = one.crop, round((one.xyxy[2] - one.xyxy[0]) / (one.crop.xyxy[2] - one.crop.xyxy[0]))
             assert max(checked_size_hw(pixel_format, crop.frame.planes)) <= 512
             left, top = (round(one.xyxy[axis] - step * crop.xyxy[axis]) for axis in (0, 1))

@@ -29,7 +29,7 @@ def test_text_stays_text_in_the_table():
 
 
 class Link:
-    per_s, is_up = 2, True
+    max_messages_per_s, is_up = 2, True
 
     def __init__(self):
         self.sent = []

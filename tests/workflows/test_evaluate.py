@@ -66,7 +66,7 @@ def test_a_submission_scores_as_the_model_does(scenes):
 def test_an_engine_with_other_classes_needs_a_mapping_whose_names_stay_text(cpu_engine, tmp_path):
     write_scenes(tmp_path / "d", 2, SIZE_HW, 0)
     Path("d/classes.txt").write_text("car\n_$\\frac{$\n")
-    with pytest.raises(InputError, match="--map"):
+    with pytest.raises(InputError, match="class_map"):
         aeroedge.evaluate(cpu_engine, "d")
     evaluation = aeroedge.evaluate(cpu_engine, "d", "report", class_map=[["_$\\frac{$", "bus"]])
     assert evaluation.scored_as == {"car": None, "_$\\frac{$": "_$\\frac{$"}

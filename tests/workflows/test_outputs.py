@@ -61,7 +61,7 @@ def test_only_our_own_files_are_replaced_and_every_command_can_be_repeated(jobs)
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text("# The user's own\n")
         before = contents()
-        with pytest.raises(InputError, match=f"{name} exists, and is not .* pass --replace"):
+        with pytest.raises(InputError, match=f"{name} exists, and is not .* pass replace=True"):
             job()
         assert contents() == before
         job(replace=True)
@@ -206,7 +206,7 @@ def test_drawn_copies_are_not_searched_again(cpu_engine, frames_folder, caplog):
     shutil.copytree(frames_folder, "p")
     first = detect(cpu_engine, "p", images="p/out")
     assert detect(cpu_engine, "p", images="p/out").by_class == first.by_class
-    assert "passed over 12 pictures" in caplog.text and len(open_source("p/out")) == 12
+    assert "skipped 12 pictures" in caplog.text and len(open_source("p/out")) == 12
     Image.open("p/out/frame1.png").save("p/out/frame1.png")  # once edited, it is the user's
     with pytest.raises(InputError, match=r"frame1\.png"):
         detect(cpu_engine, "p", images="p/out")
@@ -234,7 +234,7 @@ def test_a_drawn_photo_keeps_its_tags_and_is_upright(cpu_engine, name):
         ("photo.jpg", {"duration_s": 1}, "has no times"),
         ("photo.jpg", {"ground_height_m": 5}, "are for map positions"),
         ("photo.jpg", {"geojson": "a.geojson", "video_start": 3}, "names no such file"),
-        ("clip.mp4", {"camera": ROOT / "examples/camera.toml"}, "carry their own poses. Add --pose"),
+        ("clip.mp4", {"camera": ROOT / "examples/camera.toml"}, "carry their own poses. Add `pose`"),
     ],
 )
 def test_an_option_that_would_do_nothing_is_refused(cpu_engine, jobs, source, options, message):

@@ -1,4 +1,4 @@
-"""Keeping attention to windows of the size that the model learnt on, when its input is made larger.
+"""Keeping attention to windows of the size that the model was trained on, when its input is made larger.
 
 Over a whole large frame, a cell attends to many times the cells that it did in training. That costs accuracy, and time
 that grows with the square of the area. Windows go into the batch axis, so the attention's own nodes stay as they are.

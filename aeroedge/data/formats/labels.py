@@ -11,7 +11,7 @@ from PIL.Image import Exif
 from aeroedge.core.errors import InputError
 from aeroedge.core.oriented import in_order
 from aeroedge.data.dataset import NO_BOXES, Dataset, Sample, distinct_names, ids_by_name
-from aeroedge.video.sources.images import HEADER_ERRORS, opened, read_image, unreadable
+from aeroedge.video.sources.images import HEADER_ERRORS, open_header, read_image, unreadable_error
 
 # EXIF's orientation tag, and its values by what they do to the stored pixels. Sides are swapped before mirroring.
 _ORIENTATION_TAG = 0x0112
@@ -44,7 +44,7 @@ class LabelledImage(NamedTuple):
 
 def read_header(path: Path) -> ImageHeader:
     try:
-        with opened(path) as image:
+        with open_header(path) as image:
             width, height = image.size
             exif = Exif()
             exif.load(image.info.get("exif", b""))  # getexif() would decode a whole PNG
@@ -52,7 +52,7 @@ def read_header(path: Path) -> ImageHeader:
     except HEADER_ERRORS as error:
         pixels = read_image(path)  # OpenCV reads kinds of TIFF that Pillow does not
         if pixels is None:
-            raise unreadable([path]) from error
+            raise unreadable_error([path]) from error
         return ImageHeader(path, pixels.shape[:2], _UPRIGHT)
     size_hw = (width, height) if orientation in _SWAPS_SIDES else (height, width)
     return ImageHeader(path, size_hw, orientation)

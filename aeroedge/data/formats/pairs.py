@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from aeroedge.core.errors import InputError
 from aeroedge.core.notices import warn
-from aeroedge.video.sources.folders import some
+from aeroedge.video.sources.folders import count_with_example
 from aeroedge.video.sources.images import is_image
 
 # A line that starts with a row of numbers, or a VOC object. A README or a list of classes has neither.
@@ -38,10 +38,12 @@ def check_pairs(pairs: Sequence[Pair], unpaired_files: Sequence[Path]) -> None:
     unlabelled = [pair.image for pair in pairs if pair.label_file is None]
     if orphans and unlabelled:
         raise InputError(
-            f"No image has the name of {some(orphans, 'label file')}, and {some(unlabelled, 'image')} would count as "
-            "background. Give each label file its image's name, or remove those whose images are gone."
+            f"No image has the name of {count_with_example(orphans, 'label file')}, and "
+            f"{count_with_example(unlabelled, 'image')} would count as background. "
+            "Give each label file its image's name, or remove those whose images are gone."
         )
     if orphans:
-        warn(f"Skipped {some(orphans, 'label file')}, for which there is no image.")
+        warn(f"Skipped {count_with_example(orphans, 'label file')}, for which there is no image.")
     if len(pairs) / 2 < len(unlabelled) < len(pairs):
-        warn(f"Most images count as background, since they have no label file: {some(unlabelled, 'image')}.")
+        images = count_with_example(unlabelled, "image")
+        warn(f"Most images count as background, since they have no label file: {images}.")

@@ -12,7 +12,7 @@ from aeroedge.core.notices import warn
 from aeroedge.data.dataset import Dataset
 from aeroedge.data.formats.pairs import Pair, check_pairs, matching_stem
 from aeroedge.data.formats.split_names import UNNAMED, splits_among
-from aeroedge.video.sources.folders import files_under, images_among, some
+from aeroedge.video.sources.folders import count_with_example, files_under, images_among
 
 Splits = dict[str, Callable[[], Dataset]]  # by name, a function that reads the split
 ReadPairs = Callable[[Sequence[Pair]], Dataset]
@@ -144,7 +144,7 @@ class Tree:
             elif split != "test":  # a test split is often published without its labels
                 skipped.append(image)
         if pairs_by_split and skipped:
-            warn(f"Skipped {some(skipped, 'image')} in folders where no image has a label file.")
+            warn(f"Skipped {count_with_example(skipped, 'image')} in folders where no image has a label file.")
 
         def read_split(split: str) -> Dataset:
             unpaired = [path for path in pairing.unpaired_files if self.split_of(path) in (split, UNNAMED)]

@@ -76,10 +76,8 @@ class SubtitlePoses:
             self._check_orientation_is_given()
 
         step_s = float(np.median(np.diff(self._times_s)))
-        self._time_deviation_s = camera.time_deviation_s(
-            step_s / 2
-        )  # a subtitle's values are from anywhere in its span
-
+        # A subtitle's values are from anywhere in its span.
+        self._time_deviation_s = camera.time_deviation_s(step_s / 2)
         # Several frames share a subtitle, and each window shares all but one subtitle with the last.
         self._cached_aircraft_around = lru_cache(maxsize=1)(self._aircraft_around)
         self._cached_readings_at = lru_cache(maxsize=2 * _WINDOW_RADIUS)(self._readings_at)

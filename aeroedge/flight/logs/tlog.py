@@ -13,7 +13,7 @@ _STAMP_BYTES = 8  # microseconds, big-endian
 _PREFIX_BYTES = 3  # of a packet: its marker, its payload's length and, in MAVLink 2, its flags
 _OVERHEAD_BYTES = {dialect.PROTOCOL_MARKER_V1: 8, dialect.PROTOCOL_MARKER_V2: 12}  # a packet's header and checksum
 _MESSAGE_ID_BYTES = {dialect.PROTOCOL_MARKER_V1: slice(5, 6), dialect.PROTOCOL_MARKER_V2: slice(7, 10)}
-_WANTED = {getattr(dialect, f"MAVLINK_MSG_ID_{name}") for name in USED_MESSAGES}
+_USED_MESSAGE_IDS = {getattr(dialect, f"MAVLINK_MSG_ID_{name}") for name in USED_MESSAGES}
 
 
 def read_tlog(path: Path) -> Generator[tuple[float, Any], None, None]:
@@ -41,7 +41,7 @@ def read_tlog(path: Path) -> Generator[tuple[float, Any], None, None]:
                 packet_bytes += dialect.MAVLINK_SIGNATURE_BLOCK_LEN
             packet = prefix + file.read(packet_bytes - _PREFIX_BYTES)
             message_id = int.from_bytes(packet[_MESSAGE_ID_BYTES[marker]], "little")
-            if message_id not in _WANTED:
+            if message_id not in _USED_MESSAGE_IDS:
                 continue
             try:
                 message = mav.decode(bytearray(packet))

@@ -9,8 +9,8 @@ from aeroedge.core.boxes import areas, intersections
 from aeroedge.core.detections import Detections
 from aeroedge.runtime.tiles import EDGE_PX, PIECE_SHARE, Merged
 from aeroedge.tracking.association import Matches, associate
+from aeroedge.tracking.observations import Observations
 from aeroedge.tracking.picture_motion import GroundMotion
-from aeroedge.tracking.sightings import Observations
 from aeroedge.tracking.tracks import BREAK_EVEN_SCORE, Tracks, frame_weight, size_px
 
 # The moving average of a track's relative score.

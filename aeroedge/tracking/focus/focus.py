@@ -17,10 +17,11 @@ from aeroedge.core.option_names import option
 from aeroedge.core.stretch import Stretcher
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE, Detector
 from aeroedge.runtime.tiles import merge
-from aeroedge.tracking.doubles import people_among
+from aeroedge.tracking.duplicates import people_among
 from aeroedge.tracking.focus.budget import Budget
 from aeroedge.tracking.focus.carrying import Carrier
 from aeroedge.tracking.focus.planner import Planner
+from aeroedge.tracking.observations import checked_thresholds
 from aeroedge.tracking.picture_motion import (
     NO_MOTION,
     GroundMotion,
@@ -29,7 +30,6 @@ from aeroedge.tracking.picture_motion import (
     motion_between,
     thumbnail_of,
 )
-from aeroedge.tracking.sightings import checked_thresholds
 from aeroedge.tracking.tracker import DEFAULT_STEP_S, FORGET_AFTER_S
 
 Passes = int | Literal["auto"]

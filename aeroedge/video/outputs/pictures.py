@@ -15,7 +15,7 @@ from aeroedge.core.overwriting import DRAWN_MARK, LIVE_MARK
 from aeroedge.core.results import Result
 from aeroedge.video.outputs.background import Writer
 from aeroedge.video.outputs.draw import annotate
-from aeroedge.video.sources.images import HEADER_ERRORS, is_photo, opened
+from aeroedge.video.sources.images import HEADER_ERRORS, is_photo, open_header
 
 if TYPE_CHECKING:
     from PIL.Image import Exif
@@ -52,7 +52,7 @@ class AnnotatedPictures(Writer):
         frame = result.frame
         assert frame
         name_of = self._names[result.source_name]
-        write_drawn(
+        write_annotated(
             self._folder / name_of(frame),
             annotate(frame, result.found, result.class_names),
             original=Path(str(frame.source)) if is_photo(frame) else None,
@@ -64,7 +64,7 @@ def write_image(path: Path, image: np.ndarray) -> None:
     _write_whole(path, _encode(path, image))
 
 
-def write_drawn(path: Path, image: np.ndarray, original: Path | None = None, is_live: bool = False) -> None:
+def write_annotated(path: Path, image: np.ndarray, original: Path | None = None, is_live: bool = False) -> None:
     """Write an annotated BGR picture, with the metadata of the photo `original` if there is one."""
     contents = _encode_with_metadata(original, image) if original else None
     if contents is None:
@@ -89,7 +89,7 @@ def _encode_with_metadata(original: Path, image: np.ndarray) -> bytes | None:
     from PIL import Image
 
     try:
-        with opened(original) as photo:
+        with open_header(original) as photo:
             exif = _exif_for_copy(photo.getexif())
             xmp = _XMP_ORIENTATION.sub(rb"\g<1>1", photo.info.get("xmp", b""))  # the copy is already upright
             if not exif and not xmp:

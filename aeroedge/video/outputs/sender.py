@@ -19,7 +19,7 @@ _POLL_S = 0.02
 
 
 class Link(Protocol):
-    per_s: float  # the most messages that it may be given in a second
+    max_messages_per_s: float
 
     def send(self, obj: FoundObject, /) -> bool:
         """It never blocks. False if the link is down."""
@@ -30,7 +30,7 @@ class Link(Protocol):
 class UdpLink:
     """Each object is one datagram of JSON."""
 
-    def __init__(self, address: str, per_s: float) -> None:
+    def __init__(self, address: str, max_messages_per_s: float) -> None:
         try:
             host, port = host_and_port(address)
             if host == ANY_HOST:
@@ -38,7 +38,7 @@ class UdpLink:
             family, _, _, _, socket_address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot send to {address}: {error}. Give udp://HOST:PORT.") from None
-        self.per_s = per_s
+        self.max_messages_per_s = max_messages_per_s
         self._socket_address = socket_address
         self._socket = socket.socket(family, socket.SOCK_DGRAM)
         self._socket.setblocking(False)
@@ -68,7 +68,7 @@ class Sender(Writer):
         # For each object that has been queued: whether it had a position when it was last queued or sent.
         self._had_position: WeakKeyDictionary[FoundObject, bool] = WeakKeyDictionary()
         self._dropped_count = 0
-        self._max_tokens = max(1, link.per_s)
+        self._max_tokens = max(1, link.max_messages_per_s)
         self._tokens = self._max_tokens
         self._last_refill_s = time.monotonic()
 
@@ -109,6 +109,6 @@ class Sender(Writer):
 
     def _refill_tokens(self) -> None:
         now_s = time.monotonic()
-        new_tokens = (now_s - self._last_refill_s) * self._link.per_s
+        new_tokens = (now_s - self._last_refill_s) * self._link.max_messages_per_s
         self._tokens = min(self._tokens + new_tokens, self._max_tokens)
         self._last_refill_s = now_s

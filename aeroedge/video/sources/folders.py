@@ -56,7 +56,7 @@ def _natural_order(path: Path) -> tuple[str, Path]:
 
 
 def _warn_of_unreadable_folder(error: OSError) -> None:
-    warn(f"Passed over the folder {error.filename}: {error.strerror}.")
+    warn(f"Skipped the folder {error.filename}: {error.strerror}.")
 
 
 def images_among(files: Sequence[Path], folder: Path) -> list[Path]:
@@ -64,12 +64,12 @@ def images_among(files: Sequence[Path], folder: Path) -> list[Path]:
     images = [path for path in files if is_image(path)]
     annotated = {path for path in images if is_drawn(path)}
     if 0 < len(annotated) < len(images):
-        warn(f"In {folder}, passed over {some(sorted(annotated), 'picture')} that aeroedge drew.")
+        warn(f"In {folder}, skipped {count_with_example(sorted(annotated), 'picture')} that aeroedge drew.")
         images = [path for path in images if path not in annotated]
     if images:
         skipped = _describe_skipped(files)
         if skipped:
-            warn(f"In {folder}, passed over {skipped}")
+            warn(f"In {folder}, skipped {skipped}")
     return images
 
 
@@ -93,15 +93,17 @@ def _describe_skipped(files: Sequence[Path]) -> str:
 
     sentences = []
     if videos:
-        sentences.append(f"{some(videos, 'video')}. Give each by itself, in place of the folder.")
+        sentences.append(f"{count_with_example(videos, 'video')}. Give each by itself, in place of the folder.")
     if pictures:
-        sentences.append(f"{some(pictures, 'picture')} in a format that is not read. {CONVERSION_ADVICE}.")
+        sentences.append(
+            f"{count_with_example(pictures, 'picture')} in a format that is not read. {CONVERSION_ADVICE}."
+        )
     if unknown:
-        sentences.append(f"{some(sorted(unknown), 'file')} of another kind.")
+        sentences.append(f"{count_with_example(sorted(unknown), 'file')} of another kind.")
     return " Also ".join(sentences)
 
 
-def some(paths: Sequence[Path], noun: str) -> str:
+def count_with_example(paths: Sequence[Path], noun: str) -> str:
     """A count with an example, as in "3 videos (a.mp4, ...)"."""
     if len(paths) == 1:
         return f"1 {noun} ({paths[0]})"

@@ -38,7 +38,7 @@ def is_photo(frame: Frame) -> bool:
     return frame.time_s is None and is_image(Path(frame.source or ""))
 
 
-def unreadable(paths: Sequence[Path]) -> InputError:
+def unreadable_error(paths: Sequence[Path]) -> InputError:
     names = ", ".join(str(path) for path in paths[:MAX_FILES_NAMED])
     if len(paths) > MAX_FILES_NAMED:
         names += f" and {len(paths) - MAX_FILES_NAMED} more"
@@ -46,7 +46,7 @@ def unreadable(paths: Sequence[Path]) -> InputError:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator["Image"]:
+def open_header(path: Path) -> Iterator["Image"]:
     """The image in Pillow. Only its header is read, so one that is too large is refused before it takes any memory."""
     from PIL import Image
 
@@ -66,7 +66,7 @@ def read_image(path: Path) -> np.ndarray | None:
     """Upright 8-bit BGR, or None if the file is damaged. Raises InputError if it is too large."""
     cv2 = require("cv2", "opencv")
     # A header that Pillow cannot read is no reason to stop: OpenCV reads more kinds of TIFF.
-    with suppress(*HEADER_ERRORS, EOFError), opened(path) as header:
+    with suppress(*HEADER_ERRORS, EOFError), open_header(path) as header:
         _warn_if_multi_page(path, header)
     try:
         data = path.read_bytes()

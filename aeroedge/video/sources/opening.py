@@ -17,7 +17,7 @@ from aeroedge.video.sources.folders import (
     is_unsupported_image,
     no_images_error,
 )
-from aeroedge.video.sources.images import MAX_FILES_NAMED, is_image, read_image, unreadable
+from aeroedge.video.sources.images import MAX_FILES_NAMED, is_image, read_image, unreadable_error
 from aeroedge.video.sources.sampling import spread
 
 if TYPE_CHECKING:
@@ -111,6 +111,6 @@ class Images:
 
         errors = size_errors[:MAX_FILES_NAMED]
         if damaged:
-            errors.append(unreadable(damaged))
+            errors.append(unreadable_error(damaged))
         if errors:
             raise InputError("\n".join(str(error) for error in errors))

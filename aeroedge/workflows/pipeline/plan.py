@@ -9,7 +9,7 @@ from aeroedge.core.detections import Detections
 from aeroedge.core.errors import InputError
 from aeroedge.core.option_names import option
 from aeroedge.core.results import FoundObject, Result
-from aeroedge.flight.locator import NO_POSES
+from aeroedge.flight.locator import no_poses_error
 from aeroedge.flight.logs.subtitles import subtitles_beside
 from aeroedge.flight.pose_address import PoseAddress
 from aeroedge.video.outputs.background import Writer
@@ -130,4 +130,4 @@ class Plan:
         has_subtitles = footage is not None and subtitles_beside(footage.files[0]) is not None
         has_poses = bool(self.pose) or has_subtitles
         if self.needs_positions(feed) and feed.is_video and not has_poses:
-            raise InputError(NO_POSES)
+            raise no_poses_error()

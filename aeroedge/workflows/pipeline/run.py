@@ -24,7 +24,7 @@ from aeroedge.flight.photos import is_dji_photo
 from aeroedge.runtime.decode import not_finite_error
 from aeroedge.runtime.detector import Detector
 from aeroedge.tracking.ledger import Ledger
-from aeroedge.tracking.sightings import WEAKEST_SHARE
+from aeroedge.tracking.observations import MIN_RELATIVE_SCORE
 from aeroedge.workflows.pipeline.feed import Feed
 from aeroedge.workflows.pipeline.feed_runner import FeedRunner, FrameDetections
 from aeroedge.workflows.pipeline.outputs import Outputs
@@ -99,7 +99,7 @@ class Run:
         options = feed.detector_options
         threshold = selection.lowest_threshold
         if feed.is_tracked:
-            threshold *= WEAKEST_SHARE  # the tracker uses low-confidence boxes too
+            threshold *= MIN_RELATIVE_SCORE  # the tracker uses low-confidence boxes too
         # Files share a detector, since they run in turn. Cameras do not, so that none waits for another's frame.
         camera_name = feed.name if feed.footage is None else None
         key = (options, threshold, camera_name)
@@ -168,7 +168,7 @@ class Run:
             if isinstance(returned, Detections):
                 result = replace(result, found=returned)
 
-        objects = ledger.see(frame, stamp, _boxes_to_count(detected, result.found), detected.tracker_time_s)
+        objects = ledger.update(frame, stamp, _boxes_to_count(detected, result.found), detected.tracker_time_s)
         self._announce_new([obj for obj in objects if obj.frames == 1])
         self._outputs.write(replace(result, objects=objects, counts=dict(ledger.counts)))
         self._announce_gone(ledger.take_gone(detected.tracker_time_s, detected.open_track_ids))

@@ -10,7 +10,7 @@ from aeroedge.core.errors import require
 from aeroedge.core.results import Crop, FoundObject
 from aeroedge.video.outputs.draw import bgr_copy
 from aeroedge.video.outputs.object_file import ObjectFile
-from aeroedge.video.outputs.pictures import write_drawn
+from aeroedge.video.outputs.pictures import write_annotated
 from aeroedge.video.outputs.table import ObjectRow
 
 PAGE_FILE = "index.html"
@@ -49,7 +49,7 @@ class ReviewWriter(ObjectFile):
         size_wh = (max(1, round(width * scale)), max(1, round(height * scale)))
         interpolation = cv2.INTER_CUBIC if scale > 1 else cv2.INTER_AREA
         picture = cv2.resize(bgr_copy(crop.frame), size_wh, interpolation=interpolation)
-        write_drawn(self._crops_folder / f"{object_id}.jpg", picture)
+        write_annotated(self._crops_folder / f"{object_id}.jpg", picture)
 
 
 def _page_template() -> str:

@@ -10,10 +10,10 @@ import numpy as np
 
 from aeroedge.core.detections import Detections
 from aeroedge.runtime.decode import check_share
-from aeroedge.tracking.doubles import find_fragments, find_overlaps, suppress_duplicates
+from aeroedge.tracking.duplicates import find_fragments, find_overlaps, suppress_duplicates
 from aeroedge.tracking.tracks import Tracks
 
-WEAKEST_SHARE = 0.4  # the relative score at or under which a box is ignored
+MIN_RELATIVE_SCORE = 0.4  # the relative score at or under which a box is ignored
 _MAX_RELATIVE_SCORE = 3  # a cap, so that no single box can confirm a track at the usual frame rate
 _MIN_THRESHOLD = 1e-3  # confidences are divided by it
 
@@ -39,7 +39,7 @@ class Observations:
         box_thresholds = thresholds.take(found.class_id, mode="clip")  # one threshold then serves every class
         relative_score = np.minimum(found.confidence / box_thresholds, _MAX_RELATIVE_SCORE)
         by_confidence = np.argsort(-found.confidence, kind="stable")
-        candidates = by_confidence[relative_score[by_confidence] > WEAKEST_SHARE]
+        candidates = by_confidence[relative_score[by_confidence] > MIN_RELATIVE_SCORE]
         corners = None if found.xyxyxyxy is None else found.xyxyxyxy[candidates]
 
         self._candidate_count = len(candidates)
