@@ -1,4 +1,4 @@
-"""A GPU network with nothing around it: what a build checks, and the floor that a benchmark compares with."""
+"""A GPU network without preprocessing or decoding. A build checks it, and a benchmark takes its time as the floor."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -16,14 +16,17 @@ from aeroedge.runtime.cuda.replay import Replay
 
 
 class BareNetwork:
+    """Calling it is calling a HostNetwork: NumPy arrays go in and come out."""
+
     def __init__(self, owner: ExitStack, network: DeviceNetwork, contract: Contract) -> None:
-        self.network, self._contract = network, contract
+        self.network = network
+        self._contract = contract
         self._stream = new_stream(owner)
         self._wait = new_waiter(owner, self._stream)
         self._tensors = tensor_memory(owner, contract)
         self._upload(np.zeros(contract.shapes[IMAGES]))
         self._enqueue = network.bind(self._tensors, self._stream)
-        self._replay = Replay(owner, self._stream, [self._enqueue], network.capturable)
+        self._replay = Replay(owner, self._stream, [self._enqueue], capturable=network.capturable)
 
     def run(self) -> None:
         """Run once on the last input, and wait."""
@@ -31,18 +34,20 @@ class BareNetwork:
         self._wait()
 
     def run_uncaptured(self) -> None:
+        """The same without the CUDA graph, so that a profiler sees each layer."""
         self._enqueue()
         self._wait()
 
     def __call__(self, images: np.ndarray) -> list[np.ndarray]:
         self._upload(images)
         self._replay.launch()
-        shapes, dtypes = self._contract.shapes, self._contract.dtypes
-        outputs = {name: np.empty(shapes[name], dtypes[name]) for name in (LOGITS, DISTANCES)}
-        for name, output in outputs.items():
+        outputs = []
+        for name in (LOGITS, DISTANCES):
+            output = np.empty(self._contract.shapes[name], self._contract.dtypes[name])
             call(cu.cuMemcpyDtoHAsync, output.ctypes.data, self._tensors[name], output.nbytes, self._stream)
+            outputs.append(output)
         self._wait()
-        return list(outputs.values())
+        return outputs
 
     def _upload(self, images: np.ndarray) -> None:
         images = np.ascontiguousarray(images, self._contract.dtypes[IMAGES])
@@ -53,8 +58,9 @@ class BareNetwork:
 @contextmanager
 def bare_network(folder: EngineFolder, stored: StoredNetwork | None = None) -> Iterator[BareNetwork]:
     """One of the folder's networks, on its own GPU backend. Its context stays current on this thread throughout."""
-    backend, stored = folder.manifest.backend, stored or folder.network
+    backend = folder.manifest.backend
+    stored = stored or folder.network
     device = open_device(backend)
-    load = device_loader(backend, folder, stored, device)
-    with current(device.context), ExitStack() as owner, closing(load()) as network:
+    load_network = device_loader(backend, folder, stored, device)
+    with current(device.context), ExitStack() as owner, closing(load_network()) as network:
         yield BareNetwork(owner, network, stored.contract)

@@ -1,4 +1,7 @@
-"""The CUDA driver: checked calls, and the context that they run in."""
+"""The CUDA driver: checked calls, and the context that they run in.
+
+Throughout this package, `owner` is an ExitStack that frees a GPU resource when it closes.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,16 +13,20 @@ from cuda.bindings import driver as cu
 from aeroedge.core.errors import DeviceError, first_line
 from aeroedge.core.manifest import Gpu
 
+_NAME_BYTES = 256
+_BUS_ID_BYTES = 32
+
 
 def call(function: Any, *arguments: Any) -> Any:
     """Call a driver function and return its one result, if it has one."""
     status, *results = function(*arguments)
     if status != cu.CUresult.CUDA_SUCCESS:
-        remedy = (
-            "Close other programs that use the GPU, or build with a smaller input."
-            if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
-            else "Check that the NVIDIA driver works and that this user may open the GPU (in Docker: --runtime nvidia)."
-        )
+        if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            remedy = "Close other programs that use the GPU, or build with a smaller input."
+        else:
+            remedy = (
+                "Check that the NVIDIA driver works and that this user may open the GPU (in Docker: --runtime nvidia)."
+            )
         raise DeviceError(f"{function.__name__} failed with {status.name}. {remedy}")
     return results[0] if results else None
 
@@ -35,6 +42,7 @@ def current(context: int) -> Iterator[None]:
 
 
 def release(context: int, owner: ExitStack) -> None:
+    """Free all that `owner` holds, from any thread."""
     with current(context):
         owner.close()
 
@@ -86,16 +94,38 @@ class Device:
                 "Install the driver; in Docker, pass --runtime nvidia."
             ) from error
         handle = call(cu.cuDeviceGet, self.ordinal)
-        major, minor, integrated, multiprocessors = (
-            call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
-            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "INTEGRATED", "MULTIPROCESSOR_COUNT")
-        )
-        name = call(cu.cuDeviceGetName, 256, handle).split(b"\0")[0].decode()
-        self.gpu = Gpu(name, f"{major}.{minor}", bool(integrated), multiprocessors)
-        self.cuda_major: int = call(cu.cuDriverGetVersion) // 1000
-        shared = int(call(cu.cuCtxGetCurrent)) if share_current_context else 0
-        on_this_gpu = shared and int(call(cu.cuCtxGetDevice)) == int(handle)
-        self.context = shared if on_this_gpu else _primary_context(self.ordinal)
+        self.gpu = _describe(handle)
+        self.cuda_major: int = call(cu.cuDriverGetVersion) // 1000  # 12060 is CUDA 12.6
+        shared_context = _current_context_on(handle) if share_current_context else None
+        self.context = shared_context or _primary_context(self.ordinal)
 
     def pci_bus_id(self) -> str:
-        return call(cu.cuDeviceGetPCIBusId, 32, call(cu.cuDeviceGet, self.ordinal)).split(b"\0")[0].decode()
+        handle = call(cu.cuDeviceGet, self.ordinal)
+        return _from_c_string(call(cu.cuDeviceGetPCIBusId, _BUS_ID_BYTES, handle))
+
+
+def _describe(handle: Any) -> Gpu:
+    def attribute(which: Any) -> int:
+        return call(cu.cuDeviceGetAttribute, which, handle)
+
+    attributes = cu.CUdevice_attribute
+    major = attribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+    minor = attribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+    return Gpu(
+        name=_from_c_string(call(cu.cuDeviceGetName, _NAME_BYTES, handle)),
+        capability=f"{major}.{minor}",
+        integrated=bool(attribute(attributes.CU_DEVICE_ATTRIBUTE_INTEGRATED)),
+        multiprocessors=attribute(attributes.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+    )
+
+
+def _current_context_on(handle: Any) -> int | None:
+    """This thread's current context, if it has one and that is on this GPU."""
+    context = int(call(cu.cuCtxGetCurrent))
+    if context and int(call(cu.cuCtxGetDevice)) == int(handle):
+        return context
+    return None
+
+
+def _from_c_string(buffer: bytes) -> str:
+    return buffer.split(b"\0")[0].decode()

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from ctypes import c_float, c_int
 from ctypes import c_void_p as pointer
 from functools import partial
-from itertools import chain
 
 from cuda.bindings import driver as cu
 
@@ -13,28 +12,33 @@ from aeroedge.core.contract import DISTANCES, IMAGES, LOGITS, Contract
 from aeroedge.runtime.backends.base import DeviceNetwork
 from aeroedge.runtime.cuda.driver import call, new_waiter
 from aeroedge.runtime.cuda.job import JOB_BYTES
-from aeroedge.runtime.cuda.mailboxes import RESULTS_AT, SUMMARY_AT, Mailboxes, box_dtype
+from aeroedge.runtime.cuda.mailboxes import MailboxAddresses, Mailboxes, box_dtype
 from aeroedge.runtime.cuda.memory import device_memory, tensor_memory
 from aeroedge.runtime.cuda.program import Argument, Program
 from aeroedge.runtime.cuda.replay import Replay
 from aeroedge.runtime.decode import DecodeOptions
 
-_KEY_BYTES, _FLAG_BYTES = 8, 4
-_BLOCK, _LONE_BLOCK = 128, 512  # threads; the second is for the kernels that run as a single block
-_MOST_TILES = 16  # in one launch
+_KEY_BYTES = 8  # a Key of decode.cu
+_INT_BYTES = 4
+_BLOCK_SIZE = 128  # threads
+_SINGLE_BLOCK_SIZE = 512  # for the kernels that run as one block
+_MAX_TILES_PER_LAUNCH = 16
 
-Steps = list[Callable[[], None]]
+Step = Callable[[], None]  # queues one copy, one kernel or the network on the stream
 
 
-def most_jobs(contract: Contract) -> int:
-    """In one launch: a whole number of batches."""
-    return max(1, _MOST_TILES // contract.batch) * contract.batch
+def max_jobs_per_launch(contract: Contract) -> int:
+    """It is a whole number of batches."""
+    batches = max(1, _MAX_TILES_PER_LAUNCH // contract.batch)
+    return batches * contract.batch
 
 
 class FrameGraph:
-    """Tensors and scratch are device memory, which the batches of one launch use in turn. Each job has a mailbox.
+    """Preprocessing, the network and decoding, on one stream.
 
-    A graph is captured for each number of batches, when it first comes. What a job shows is no part of a graph.
+    A launch runs one or more batches in turn, through the same tensors and scratch buffers in device memory. Each job
+    has a mailbox of its own. A graph is captured for each number of batches, the first time that it is needed. The
+    jobs are only data that a graph reads, so other frames or regions need no new capture.
     """
 
     def __init__(
@@ -47,101 +51,188 @@ class FrameGraph:
         contract: Contract,
         options: DecodeOptions,
     ) -> None:
-        self._owner, self._stream = owner, stream
-        self.mailboxes = Mailboxes(context, most_jobs(contract), contract, options.max_detections)
+        self._owner = owner
+        self._stream = stream
+        self.mailboxes = Mailboxes(context, max_jobs_per_launch(contract), contract, options.max_detections)
         tensors = tensor_memory(owner, contract)
-        self._places = []
-        for place in range(contract.batch):
-            own = {name: at + place * contract.size_bytes(name) // contract.batch for name, at in tensors.items()}
-            self._places.append(_place_in_batch(owner, stream, program, own, contract, options))
+        self._images: list[_ImageKernels] = []
+        for index in range(contract.batch):
+            addresses = _addresses_of_image(tensors, contract, index)
+            self._images.append(_ImageKernels(owner, stream, program, addresses, contract, options))
         self._run_network = network.bind(tensors, stream)
-        self.stages = self._stages_of(0)
-        first = Replay(owner, stream, list(chain(*self.stages.values())), network.capturable)
-        self._replays = {1: first}
-        self.is_captured, self.why_not_captured = first.is_captured, first.why_not_captured
+        self.stages = self._stages_of(batch_index=0)  # a benchmark times them apart
+
+        one_batch = Replay(owner, stream, self._steps_of(batch_count=1), capturable=network.capturable)
+        self._replays = {1: one_batch}  # by the number of batches
+        self.is_captured = one_batch.is_captured
+        self.why_not_captured = one_batch.why_not_captured
         self._wait = new_waiter(owner, stream)
 
     def launch(self, jobs: bytes) -> None:
-        batches = self.mailboxes.post(jobs)
-        if batches not in self._replays:
-            steps = [step for batch in range(batches) for stage in self._stages_of(batch).values() for step in stage]
-            self._replays[batches] = Replay(self._owner, self._stream, steps, self.is_captured, is_warm=True)
-        self._replays[batches].launch()
+        batch_count = self.mailboxes.post(jobs)
+        if batch_count not in self._replays:
+            self._replays[batch_count] = Replay(
+                self._owner, self._stream, self._steps_of(batch_count), capturable=self.is_captured, is_warm=True
+            )
+        self._replays[batch_count].launch()
 
     def wait(self) -> Mailboxes:
-        """They hold the last launch's results, until the next."""
+        """Wait for the last launch. The mailboxes hold its results until the next."""
         self._wait()
         return self.mailboxes
 
-    def _stages_of(self, batch: int) -> dict[str, Steps]:
-        before: Steps = []
-        after: Steps = []
-        for position, steps_for in enumerate(self._places, batch * len(self._places)):
-            own_before, own_after = steps_for(*self.mailboxes.addresses(position))
-            before += own_before
-            after += own_after
-        return {"preprocess": before, "network": [self._run_network], "decode": after}
+    def _steps_of(self, batch_count: int) -> list[Step]:
+        steps = []
+        for batch_index in range(batch_count):
+            for stage in self._stages_of(batch_index).values():
+                steps += stage
+        return steps
+
+    def _stages_of(self, batch_index: int) -> dict[str, list[Step]]:
+        first_mailbox = batch_index * len(self._images)
+        preprocess = []
+        decode = []
+        for index, kernels in enumerate(self._images):
+            mailbox = self.mailboxes.addresses(first_mailbox + index)
+            preprocess += kernels.preprocess_steps(mailbox)
+            decode += kernels.decode_steps(mailbox)
+        return {"preprocess": preprocess, "network": [self._run_network], "decode": decode}
 
 
-def _place_in_batch(
-    owner: ExitStack,
-    stream: int,
-    program: Program,
-    tensors: dict[str, int],
-    contract: Contract,
-    options: DecodeOptions,
-) -> Callable[[int, int], tuple[Steps, Steps]]:
-    """Allocate one frame's scratch. The result gives the calls for a mailbox: before the network, and after it."""
-    head, (height, width) = contract.head, contract.input.size_hw
-    # A tensor is two arguments: its address, and whether it is FP16.
-    images, logits, distances = (
-        (pointer(tensors[name]), c_int(name in contract.float16)) for name in (IMAGES, LOGITS, DISTANCES)
-    )
-    most_keys = head.cell_count * (1 if head.needs_nms else len(head.class_names))
-    most_sorted = min(options.max_candidates(head), most_keys)
-    cells = contract.cells()
-    job, grid, keys, best_keys, boxes = (
-        pointer(device_memory(owner, size_bytes))
-        for size_bytes in (
-            JOB_BYTES,
-            cells.nbytes,
-            most_keys * _KEY_BYTES,
-            most_sorted * _KEY_BYTES,
-            most_sorted * box_dtype(head).itemsize,
+def _addresses_of_image(tensors: dict[str, int], contract: Contract, index: int) -> dict[str, int]:
+    """Where one image of the batch starts in each tensor."""
+    addresses = {}
+    for name, address in tensors.items():
+        image_bytes = contract.size_bytes(name) // contract.batch
+        addresses[name] = address + index * image_bytes
+    return addresses
+
+
+class _ImageKernels:
+    """The scratch buffers for one image of the batch, and the kernel launches that use them.
+
+    Each list of arguments follows the parameters of its kernel in kernels/.
+    """
+
+    def __init__(
+        self,
+        owner: ExitStack,
+        stream: int,
+        program: Program,
+        tensors: dict[str, int],
+        contract: Contract,
+        options: DecodeOptions,
+    ) -> None:
+        head = contract.head
+        self._stream = stream
+        self._program = program
+        self._tensors = tensors
+        self._contract = contract
+        self._head = head
+        self._options = options
+
+        keys_per_cell = 1 if head.needs_nms else len(head.class_names)
+        most_keys = head.cell_count * keys_per_cell
+        most_sorted = min(options.max_candidates(head), most_keys)
+        self._max_candidates = most_sorted
+        self._job = pointer(device_memory(owner, JOB_BYTES))
+        self._all_keys = pointer(device_memory(owner, most_keys * _KEY_BYTES))
+        self._best_keys = pointer(device_memory(owner, most_sorted * _KEY_BYTES))
+        self._sorted_boxes = pointer(device_memory(owner, most_sorted * box_dtype(head).itemsize))
+        self._is_kept = pointer(device_memory(owner, most_sorted * _INT_BYTES) if head.is_oriented else None)
+
+        cells = contract.cells()
+        self._grid = pointer(device_memory(owner, cells.nbytes))
+        call(cu.cuMemcpyHtoDAsync, self._grid.value, cells.ctypes.data, cells.nbytes, stream)
+        call(cu.cuStreamSynchronize, stream)  # the copy must end before `cells` is freed
+
+    def preprocess_steps(self, mailbox: MailboxAddresses) -> list[Step]:
+        # Every thread reads the job, and the GPU does not cache mapped memory. So it is copied to device memory first.
+        upload_job = partial(call, cu.cuMemcpyHtoDAsync, self._job.value, mailbox.job_on_host, JOB_BYTES, self._stream)
+        height, width = self._contract.input.size_hw
+        arguments = [self._job, c_int(height), c_int(width), *self._tensor(IMAGES)]
+        return [upload_job, self._kernel("preprocess", arguments, threads=height * width)]
+
+    def decode_steps(self, mailbox: MailboxAddresses) -> list[Step]:
+        if self._head.is_oriented:
+            return self._candidate_steps() + self._oriented_steps(mailbox)
+        return self._candidate_steps() + self._upright_steps(mailbox)
+
+    def _candidate_steps(self) -> list[Step]:
+        head = self._head
+        best_class_only = head.needs_nms
+        select_arguments = [
+            self._job,
+            *self._tensor(LOGITS),
+            c_int(len(head.class_names)),
+            c_int(head.cell_count),
+            c_float(float(self._options.min_logit)),
+            c_int(best_class_only),
+            c_int(head.is_sparse),
+            self._all_keys,
+        ]
+        keep_arguments: list[Argument] = [self._job, self._all_keys, c_int(self._max_candidates), self._best_keys]
+        return [
+            self._kernel("select_candidates", select_arguments, threads=head.cell_count),
+            self._single_block_kernel("keep_best", keep_arguments),
+        ]
+
+    def _upright_steps(self, mailbox: MailboxAddresses) -> list[Step]:
+        finish_arguments = [*self._sorted_arguments(), *self._nms_arguments(), *self._output_arguments(mailbox)]
+        return [
+            self._kernel("sort_and_decode", self._decode_arguments(), threads=self._max_candidates),
+            self._single_block_kernel("finish", finish_arguments),
+        ]
+
+    def _oriented_steps(self, mailbox: MailboxAddresses) -> list[Step]:
+        angle_is_logit = self._head.angle == "logit"
+        decode_arguments = [*self._decode_arguments(), c_int(angle_is_logit)]
+        suppress_arguments = [*self._sorted_arguments(), *self._nms_arguments(), self._is_kept]
+        finish_arguments = [*self._sorted_arguments(), self._is_kept, *self._output_arguments(mailbox)]
+        return [
+            self._kernel("sort_and_decode_oriented", decode_arguments, threads=self._max_candidates),
+            self._kernel("suppress_oriented", suppress_arguments, threads=self._max_candidates),
+            # One more thread writes the summary.
+            self._kernel("finish_oriented", finish_arguments, threads=self._max_candidates + 1),
+        ]
+
+    def _decode_arguments(self) -> list[Argument]:
+        head = self._head
+        cell_rows_start = head.box_rows if head.lists_cells else 0
+        return [
+            self._job,
+            self._all_keys,
+            self._best_keys,
+            c_int(self._max_candidates),
+            *self._tensor(LOGITS),
+            *self._tensor(DISTANCES),
+            c_int(head.bins),
+            c_int(cell_rows_start),
+            self._grid,
+            c_int(len(head.class_names)),
+            c_int(head.cell_count),
+            self._sorted_boxes,
+        ]
+
+    def _sorted_arguments(self) -> list[Argument]:
+        """What every kernel after the sort starts with."""
+        return [self._job, self._sorted_boxes, c_int(self._max_candidates)]
+
+    def _nms_arguments(self) -> list[Argument]:
+        head = self._head
+        return [c_int(head.needs_nms), c_float(self._options.iou_for(head)), c_int(head.class_blind)]
+
+    def _output_arguments(self, mailbox: MailboxAddresses) -> list[Argument]:
+        return [c_int(self._options.max_detections), pointer(mailbox.summary_on_gpu), pointer(mailbox.boxes_on_gpu)]
+
+    def _tensor(self, name: str) -> list[Argument]:
+        """A tensor is two arguments: its address, and whether it is FP16."""
+        return [pointer(self._tensors[name]), c_int(name in self._contract.float16)]
+
+    def _kernel(self, name: str, arguments: list[Argument], threads: int) -> Step:
+        return self._program.launcher(name, arguments, threads=threads, block_size=_BLOCK_SIZE, stream=self._stream)
+
+    def _single_block_kernel(self, name: str, arguments: list[Argument]) -> Step:
+        return self._program.launcher(
+            name, arguments, threads=_SINGLE_BLOCK_SIZE, block_size=_SINGLE_BLOCK_SIZE, stream=self._stream
         )
-    )
-    call(cu.cuMemcpyHtoDAsync, grid.value, cells.ctypes.data, cells.nbytes, stream)
-    call(cu.cuStreamSynchronize, stream)  # `cells` is about to go
-
-    sizes = c_int(len(head.class_names)), c_int(head.cell_count)
-    limit, needs_nms = c_int(most_sorted), c_int(head.needs_nms)
-    nms = needs_nms, c_float(options.iou_for(head)), c_int(head.class_blind)
-    max_detections = c_int(options.max_detections)
-    choosing = c_float(float(options.min_logit)), needs_nms, c_int(head.is_sparse)
-    box_format = c_int(head.bins), c_int(head.box_rows if head.lists_cells else 0)
-    sorting = (job, keys, best_keys, limit, *logits, *distances, *box_format, grid, *sizes, boxes)
-    kernel = partial(program.launcher, stream=stream)
-    preprocess = kernel("preprocess", height * width, _BLOCK, (job, c_int(height), c_int(width), *images))
-    decode = [
-        kernel("select_candidates", head.cell_count, _BLOCK, (job, *logits, *sizes, *choosing, keys)),
-        kernel("keep_best", _LONE_BLOCK, _LONE_BLOCK, (job, keys, limit, best_keys)),
-    ]
-    finishing: tuple[Argument, ...]
-    if head.is_oriented:
-        is_kept = pointer(device_memory(owner, most_sorted * _FLAG_BYTES))
-        decode.append(kernel("sort_and_turn", most_sorted, _BLOCK, (*sorting, c_int(head.angle == "logit"))))
-        decode.append(kernel("suppress_oriented", most_sorted, _BLOCK, (job, boxes, limit, *nms, is_kept)))
-        finish = partial(kernel, "finish_oriented", most_sorted + 1, _BLOCK)
-        finishing = job, boxes, limit, is_kept, max_detections
-    else:
-        decode.append(kernel("sort_and_decode", most_sorted, _BLOCK, sorting))
-        finish = partial(kernel, "finish", _LONE_BLOCK, _LONE_BLOCK)
-        finishing = job, boxes, limit, *nms, max_detections
-
-    def steps_for(mailbox_on_host: int, mailbox_on_gpu: int) -> tuple[Steps, Steps]:
-        # Every thread reads the job, and the GPU does not cache mapped memory: so it gets a copy of its own.
-        upload = partial(call, cu.cuMemcpyHtoDAsync, job.value, mailbox_on_host, JOB_BYTES, stream)
-        results = pointer(mailbox_on_gpu + SUMMARY_AT), pointer(mailbox_on_gpu + RESULTS_AT)
-        return [upload, preprocess], [*decode, finish((*finishing, *results))]
-
-    return steps_for

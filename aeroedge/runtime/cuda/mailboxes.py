@@ -1,4 +1,9 @@
-"""Mapped host memory, through which each pass of the network gets its job and gives back its boxes."""
+"""Mapped host memory, through which each pass of the network gets its job and gives back its boxes.
+
+A mailbox serves one frame or tile. The host writes its job; the last kernel writes its summary and its boxes.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,69 +14,99 @@ from aeroedge.runtime.cuda.job import JOB_BYTES, pack_blank_job
 from aeroedge.runtime.cuda.memory import PinnedMemory
 from aeroedge.runtime.decode import is_visible, to_detections
 
+# The structs Summary and Box of kernels/decode.cu, and OrientedBox of kernels/oriented.cu.
+SUMMARY = np.dtype([("count", np.int32), ("truncated", np.int32), ("not_finite", np.int32), ("overflowed", np.int32)])
 _BOX = np.dtype([("xyxy", np.float32, 4), ("logit", np.float32), ("class_id", np.int32)])
 _ORIENTED_BOX = np.dtype([*_BOX.descr, ("corners", np.float32, (4, 2))])
-SUMMARY_AT, RESULTS_AT = 256, 512  # offsets in a mailbox, which starts with the job
-_COUNT, _TRUNCATED, _NOT_FINITE, _OVERFLOWED = range(4)  # the fields of decode.cu's Summary
+
+# In bytes from the start of a mailbox, where its job is.
+_SUMMARY_OFFSET = 256
+_BOXES_OFFSET = 512
 
 
 def box_dtype(head: Head) -> np.dtype:
-    """As the kernels write it."""
+    """One box, as the kernels write it."""
     return _ORIENTED_BOX if head.is_oriented else _BOX
 
 
-def _detections_of(boxes: np.ndarray, truncated: bool) -> Detections:
-    corners = None if boxes.itemsize == _BOX.itemsize else boxes["corners"]
-    return to_detections(boxes["xyxy"], boxes["logit"], boxes["class_id"], truncated, corners)
+class MailboxAddresses(NamedTuple):
+    job_on_host: int
+    summary_on_gpu: int
+    boxes_on_gpu: int
 
 
 class Mailboxes:
     def __init__(self, context: int, count: int, contract: Contract, max_detections: int) -> None:
-        box = box_dtype(contract.head)
-        self._size_bytes, self._batch = RESULTS_AT + max_detections * box.itemsize, contract.batch
-        self._memory = PinnedMemory(context, count * self._size_bytes)
-        rows = np.asarray(self._memory).reshape(count, self._size_bytes)
-        self._jobs = rows[:, :JOB_BYTES]
-        self._summaries = rows[:, SUMMARY_AT : SUMMARY_AT + 16].view(np.int32)
-        self._boxes = rows[:, RESULTS_AT:].view(box)
+        mailbox = np.dtype(
+            {
+                "names": ["job", "summary", "boxes"],
+                "formats": [(np.uint8, (JOB_BYTES,)), SUMMARY, (box_dtype(contract.head), (max_detections,))],
+                "offsets": [0, _SUMMARY_OFFSET, _BOXES_OFFSET],
+            }
+        )
+        self._mailbox_bytes = mailbox.itemsize
+        self._batch = contract.batch
+        self._is_oriented = contract.head.is_oriented
+        self._memory = PinnedMemory(context, count * mailbox.itemsize)
+
+        # Views, each with a row for each mailbox. They are made once, since looking up a field is slow.
+        mailboxes = np.asarray(self._memory).view(mailbox)
+        self._jobs = mailboxes["job"]
+        self._boxes = mailboxes["boxes"]
+        self._counts = mailboxes["summary"]["count"]
+        self._truncated = mailboxes["summary"]["truncated"]
+        self._not_finite = mailboxes["summary"]["not_finite"]
+        self._overflowed = mailboxes["summary"]["overflowed"]
+
         self._blank_job = np.frombuffer(pack_blank_job(contract.input), np.uint8)
         self._jobs[:] = self._blank_job
-        self._used = 0
+        self._used = 0  # how many mailboxes the last `post` gave a job
 
-    def addresses(self, position: int) -> tuple[int, int]:
-        """Of one mailbox: for the host, and for the GPU."""
-        offset = position * self._size_bytes
-        return self._memory.host + offset, self._memory.device + offset
+    def addresses(self, index: int) -> MailboxAddresses:
+        offset = index * self._mailbox_bytes
+        return MailboxAddresses(
+            job_on_host=self._memory.host + offset,
+            summary_on_gpu=self._memory.device + offset + _SUMMARY_OFFSET,
+            boxes_on_gpu=self._memory.device + offset + _BOXES_OFFSET,
+        )
 
     def post(self, jobs: bytes) -> int:
-        """Returns the number of batches that these jobs make."""
-        self._used = used = len(jobs) // JOB_BYTES
+        """Put one job in each mailbox, from the first on. Returns the number of batches that they make."""
+        used = len(jobs) // JOB_BYTES
+        self._used = used
         self._jobs[:used] = np.frombuffer(jobs, np.uint8).reshape(used, JOB_BYTES)
-        if spare := -used % self._batch:  # these places' last frames may be gone
+        spare = -used % self._batch  # what the last batch is short of
+        if spare:  # those mailboxes are run too, and their old jobs may point to frames that have been freed
             self._jobs[used : used + spare] = self._blank_job
         return (used + spare) // self._batch
 
     @property
     def overflowed(self) -> bool:
         """Whether any pass overflowed a sparse head."""
-        return any(self._summaries[: self._used, _OVERFLOWED].tolist())
+        return any(self._overflowed[: self._used].tolist())  # for so few, a list is faster than ndarray.any
 
     @property
     def are_finite(self) -> bool:
-        return not any(self._summaries[: self._used, _NOT_FINITE].tolist())
+        return not any(self._not_finite[: self._used].tolist())
 
     def by_frame(self) -> list[Detections]:
+        """A copy of each mailbox's boxes."""
         results = []
-        for position, summary in enumerate(self._summaries[: self._used].tolist()):
-            boxes = self._boxes[position, : summary[_COUNT]]
-            results.append(_detections_of(boxes, bool(summary[_TRUNCATED])))
+        for index in range(self._used):
+            boxes = self._boxes[index, : self._counts[index]]
+            results.append(self._to_detections(boxes, truncated=bool(self._truncated[index])))
         return results
 
     def by_region(self) -> RegionBoxes:
         """The same boxes, all read at once."""
-        summaries = self._summaries[: self._used]
-        counts = summaries[:, _COUNT]
-        region, row = (np.arange(counts.max()) < counts[:, None]).nonzero()
+        counts = self._counts[: self._used]
+        is_filled = np.arange(counts.max()) < counts[:, None]  # (mailboxes, boxes)
+        region, row = is_filled.nonzero()
         boxes = self._boxes[region, row]
-        found = _detections_of(boxes, bool(summaries[:, _TRUNCATED].any()))
-        return RegionBoxes(found, np.bincount(region[is_visible(boxes["xyxy"])], minlength=self._used))
+        found = self._to_detections(boxes, truncated=bool(self._truncated[: self._used].any()))
+        visible_counts = np.bincount(region[is_visible(boxes["xyxy"])], minlength=self._used)
+        return RegionBoxes(found, visible_counts)
+
+    def _to_detections(self, boxes: np.ndarray, truncated: bool) -> Detections:
+        corners = boxes["corners"] if self._is_oriented else None
+        return to_detections(boxes["xyxy"], boxes["logit"], boxes["class_id"], truncated=truncated, corners=corners)

@@ -25,19 +25,30 @@ def tensor_memory(owner: ExitStack, contract: Contract) -> dict[str, int]:
 
 
 class PinnedMemory:
-    """Mapped page-locked memory. Arrays made from it keep it alive, so none of them can dangle."""
+    """Mapped page-locked memory. Arrays made from it keep it alive, so none of them can dangle.
+
+    `host` is its address for the CPU, and `device` its address for kernels.
+    """
 
     def __init__(self, context: int, size_bytes: int) -> None:
-        self.context, self.size_bytes = context, size_bytes
+        self.context = context
+        self.size_bytes = size_bytes
         self.host = int(call(cu.cuMemHostAlloc, size_bytes, cu.CU_MEMHOSTALLOC_DEVICEMAP))
-        weakref.finalize(self, _free_pinned, context, self.host).atexit = False
+        finalizer = weakref.finalize(self, _free_pinned, context, self.host)
+        finalizer.atexit = False  # the driver frees it when the process ends
         self.device = int(call(cu.cuMemHostGetDevicePointer, self.host, 0))
         self.__array_interface__ = {"shape": (size_bytes,), "typestr": "|u1", "data": (self.host, False), "version": 3}
 
     def planes(self, shapes: tuple[tuple[int, ...], ...]) -> tuple[np.ndarray, ...]:
         """uint8 arrays of these shapes, one after another."""
-        parts = np.split(np.asarray(self), np.cumsum([prod(shape) for shape in shapes]))
-        return tuple(part.reshape(shape) for part, shape in zip(parts, shapes, strict=False))
+        memory = np.asarray(self)
+        planes = []
+        start = 0
+        for shape in shapes:
+            end = start + prod(shape)
+            planes.append(memory[start:end].reshape(shape))
+            start = end
+        return tuple(planes)
 
 
 def _free_pinned(context: int, host: int) -> None:

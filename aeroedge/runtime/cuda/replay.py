@@ -18,9 +18,10 @@ class Replay:
         capturable: bool,
         is_warm: bool = False,
     ) -> None:
-        """Unless the steps have run before, and so `is_warm`, they are run here."""
-        self._stream, self._steps = stream, steps
-        self._executable: object | None = None
+        """Each step queues work on `stream`. They are run here as a warm-up, unless they have run: `is_warm`."""
+        self._stream = stream
+        self._steps = steps
+        self._executable: object | None = None  # the instantiated CUDA graph
         self.why_not_captured: str | None = None  # set only if a capture was tried
         if not is_warm:
             self._warm_up()  # libraries load code and allocate on their first run, which a capture does not allow
@@ -49,18 +50,20 @@ class Replay:
         call(cu.cuStreamBeginCapture, self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         try:
             self.launch()
-        except Exception as error:  # these steps have just run, so it is the capture that they object to
+        except Exception as error:  # these steps have run before, so the capture is what made them fail
             self.why_not_captured = first_line(error)
         finally:
             status, graph = cu.cuStreamEndCapture(self._stream)
         if status != cu.CUresult.CUDA_SUCCESS:
-            self.why_not_captured = self.why_not_captured or f"cuStreamEndCapture failed with {status.name}"
+            if not self.why_not_captured:  # a step's own error says more
+                self.why_not_captured = f"cuStreamEndCapture failed with {status.name}"
             return None
-        with ExitStack() as template:
-            template.callback(call, cu.cuGraphDestroy, graph)
+        try:
             if self.why_not_captured:
                 return None
             status, executable = cu.cuGraphInstantiate(graph, 0)
+        finally:
+            call(cu.cuGraphDestroy, graph)  # the executable does not need it
         if status != cu.CUresult.CUDA_SUCCESS:
             self.why_not_captured = f"cuGraphInstantiate failed with {status.name}"
             return None

@@ -1,6 +1,7 @@
 """The kernels under the real NVRTC, and under AddressSanitizer."""
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -12,9 +13,10 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from aeroedge import DeviceError
 from aeroedge.runtime import machine
-from aeroedge.runtime.cuda.job import JOB_BYTES
-from aeroedge.runtime.cuda.program import Program, compile_cubin
-from tests.support.native import ROOT, host_kernels
+from aeroedge.runtime.cuda.job import CHANNEL, JOB, JOB_BYTES, SETTINGS
+from aeroedge.runtime.cuda.mailboxes import SUMMARY
+from aeroedge.runtime.cuda.program import Program, compile_cubin, kernel_source
+from tests.support.native import ROOT, compile_library, host_kernels
 
 
 @pytest.mark.parametrize("capability", ["8.6", "8.7", "8.9"])
@@ -46,6 +48,20 @@ def test_a_jetson_is_sent_to_jetpacks_nvrtc(monkeypatch):
 
 def test_the_job_has_one_size_in_python_and_in_cuda():
     assert host_kernels().job_bytes() == JOB_BYTES
+
+
+@pytest.mark.parametrize(
+    ("struct", "dtype", "start"),
+    [("Channel", CHANNEL, 0), ("Job", SETTINGS, JOB.fields["settings"][1]), ("Summary", SUMMARY, 0)],
+)
+def test_each_field_has_one_name_and_place_in_python_and_in_cuda(struct, dtype, start):
+    """It fails by not compiling."""
+    lines = ["#include <cstddef>"]
+    lines += re.findall(r"(?ms)^struct (?:Channel|Job|Summary) \{.*?^\};", kernel_source())
+    for name, (field_type, offset) in dtype.fields.items():
+        lines.append(f"static_assert(offsetof({struct}, {name}) == {start + offset});")
+        lines.append(f"static_assert(sizeof({struct}::{name}) == {field_type.itemsize});")
+    compile_library("liblayout.so", "\n".join(lines))
 
 
 def test_no_kernel_reads_or_writes_out_of_bounds():

@@ -13,34 +13,45 @@ from aeroedge.runtime.cuda.driver import Device, current, new_stream, new_waiter
 from aeroedge.runtime.cuda.intake import Intake
 
 
-class Residence:
-    """It holds one frame at a time, so callers take turns. It allocates nothing until it is used."""
+class SharedFrameBuffer:
+    """A frame that several streams read. It holds one at a time, so callers take turns.
+
+    It allocates no memory until it is used.
+    """
 
     def __init__(self, owner: ExitStack, device: Device) -> None:
-        self._context, self._stream = device.context, new_stream(owner)
-        self._intake: Intake | None = Intake(owner, device, self._stream)
+        self._context = device.context
+        self._stream = new_stream(owner)
+        self._intake: Intake | None = Intake(owner, device, self._stream)  # None once closed
         self._wait = new_waiter(owner, self._stream)
         self._lock = threading.Lock()
 
     @contextmanager
-    def holding(self, frame: Frame, regions: np.ndarray) -> Iterator[list[View]]:
-        """The frame's planes, good within these regions. Wait for all work that reads them before leaving the block."""
+    def uploaded(self, frame: Frame, regions: np.ndarray) -> Iterator[list[View]]:
+        """The frame's planes on the GPU, valid only within these regions.
+
+        Wait for all work that reads them before leaving the block.
+        """
         with self._lock:
             if self._intake is None:
                 raise closed_error()
-            views, _ = borrow(frame, self._stream)
+            borrowed = borrow(frame, self._stream)
             with current(self._context):
-                on_gpu = self._intake.from_gpu(views) if views else self._intake.regions_from_host(frame, regions)
+                if borrowed.gpu_planes:
+                    views = self._intake.from_gpu(borrowed.gpu_planes)
+                else:
+                    views = self._intake.regions_from_host(frame, regions)
                 self._wait()  # other streams will read it
-            yield on_gpu
+            yield views
 
     def size_hw(self, frame: Frame) -> tuple[int, int]:
         with self._lock:
             if self._intake is None:
                 raise closed_error()
-            return borrow(frame, self._stream)[1]
+            return borrow(frame, self._stream).size_hw
 
-    def retire(self) -> None:
+    def close(self) -> None:
+        """Wait for the present caller, and refuse any more. The owner frees the memory."""
         with self._lock:
             self._intake = None
 
