@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,9 @@ from aeroedge.runtime.preprocess import Preprocessor, host_size_hw
 from aeroedge.runtime.tiles import Tiling, detect_in_tiles
 
 
-class _OnHost(ABC):
+class _HostPipeline(ABC):
+    """What both CPU pipelines share. backends/base.py describes the methods."""
+
     frames_in_flight = 1
     uses_cuda_graph = False
     batch: int
@@ -39,10 +42,11 @@ class _OnHost(ABC):
             for start in range(0, len(tiles), self.batch):
                 pending.append(self.submit(*tiles[start : start + self.batch]))
                 if len(pending) == self.frames_in_flight:
-                    parts += pending.popleft()()
+                    wait = pending.popleft()
+                    parts += wait()
         finally:  # after an error too, nothing may still be reading the frame
-            for result in pending:
-                parts += result()
+            for wait in pending:
+                parts += wait()
         return RegionBoxes.of(parts)
 
     def lend_planes(self, pixel_format: PixelFormat, size_hw: tuple[int, int]) -> tuple[np.ndarray, ...]:
@@ -52,7 +56,9 @@ class _OnHost(ABC):
         """Host memory and threads go when the pipeline does."""
 
 
-class CpuPipeline(_OnHost):
+class CpuPipeline(_HostPipeline):
+    """One network, run on the caller's thread."""
+
     def __init__(
         self,
         network: HostNetwork,
@@ -60,30 +66,38 @@ class CpuPipeline(_OnHost):
         options: DecodeOptions,
         fallback: DenseFallback[HostNetwork] | None = None,
     ) -> None:
-        self._network, self._options, self._fallback = network, options, fallback
         self.batch = contract.batch
+        self._network = network
+        self._options = options
+        self._fallback = fallback
         self._images = np.zeros(contract.shapes[IMAGES], np.float32)
-        self._preprocessors = [Preprocessor(contract.input, one[None]) for one in self._images]
-        self._decode = Decoder(contract, options)
+        self._preprocessors = [Preprocessor(contract.input, image[None]) for image in self._images]
+        self._decoder = Decoder(contract, options)
         self._lock = threading.Lock()  # there is one input buffer
 
     def submit(self, *frames: Frame) -> Callable[[], list[Detections]]:
+        """The network runs now, and decoding when the result is asked for. The frames need not fill the batch."""
         with self._lock:
-            boxes = [preprocess(frame) for preprocess, frame in zip(self._preprocessors, frames, strict=False)]
-            decode, (logits, distances) = self._run()
-        return lambda: list(map(decode, logits, distances, boxes))
+            letterboxes = [preprocess(frame) for preprocess, frame in zip(self._preprocessors, frames, strict=False)]
+            decoder, outputs = self._run_network()
+        logits, distances = outputs
 
-    def _run(self) -> tuple[Decoder, Sequence[np.ndarray]]:
-        """The network's outputs, and the decoder for them."""
+        def decode() -> list[Detections]:
+            return [decoder(logits[index], distances[index], letterbox) for index, letterbox in enumerate(letterboxes)]
+
+        return decode
+
+    def _run_network(self) -> tuple[Decoder, Sequence[np.ndarray]]:
+        """The decoder that suits the network which ran, and that network's outputs."""
         if not self._fallback:
-            return self._decode, self._network(self._images)
+            return self._decoder, self._network(self._images)
         if not self._fallback.takes_next_frame():
             logits, distances = self._network(self._images)
-            if not self._decode.overflows(logits[0]):
-                return self._decode, (logits, distances)
+            if not self._decoder.overflows(logits[0]):
+                return self._decoder, (logits, distances)
             self._fallback.note_overflow()
-        decode, network = self._dense
-        return decode, network(self._images)
+        dense_decoder, dense_network = self._dense
+        return dense_decoder, dense_network(self._images)
 
     @cached_property
     def _dense(self) -> tuple[Decoder, HostNetwork]:
@@ -92,33 +106,50 @@ class CpuPipeline(_OnHost):
         return Decoder(self._fallback.contract, self._options), self._fallback.load_network()
 
 
-class CpuPool(_OnHost):
+class CpuPool(_HostPipeline):
     """Several pipelines at once, each on a thread, for the many tiles of a frame."""
 
     def __init__(self, pipelines: list[CpuPipeline]) -> None:
         self.batch = pipelines[0].batch
+        self.frames_in_flight = 2 * len(pipelines)  # for each thread, one batch running and the next queued
+        self._threads = ThreadPoolExecutor(len(pipelines))
         self._idle: SimpleQueue[CpuPipeline] = SimpleQueue()
         for pipeline in pipelines:
             self._idle.put(pipeline)
-        self._threads, self.frames_in_flight = ThreadPoolExecutor(len(pipelines)), 2 * len(pipelines)
 
     def submit(self, *frames: Frame) -> Callable[[], list[Detections]]:
-        return self._threads.submit(self._run, frames).result
+        future = self._threads.submit(self._detect, frames)
+        return future.result
 
-    def _run(self, frames: tuple[Frame, ...]) -> list[Detections]:
+    def _detect(self, frames: tuple[Frame, ...]) -> list[Detections]:
         pipeline = self._idle.get()
         try:
-            return pipeline.submit(*frames)()
+            wait = pipeline.submit(*frames)
+            return wait()
         finally:
             self._idle.put(pipeline)
 
 
 def host_detector(
-    network: HostNetwork, contract: Contract, options: DecodeOptions, tile: bool = False
-) -> Callable[[np.ndarray], Detections]:
-    """From a BGR image to detections, for a network that is in no engine folder."""
+    network: HostNetwork,
+    contract: Contract,
+    options: DecodeOptions,
+    tile: bool = False,
+    *,
+    overlap_px: int | None = None,
+) -> Callable[[Any], Detections]:
+    """A function from a Frame or a BGR image to detections: what Detector is, for a network that is already loaded.
+
+    With `tile`, a large frame is searched in tiles of the network's input size. Tiling explains `overlap_px`.
+    """
     pipeline = CpuPipeline(network, contract, options)
-    if tile:
-        tiling = Tiling(contract.input.size_hw)
-        return lambda image: detect_in_tiles(pipeline, tiling, options.max_detections, as_frame(image))
-    return lambda image: pipeline.submit(as_frame(image))()[0]
+    tiling = Tiling(contract.input.size_hw, overlap_px)
+
+    def detect(image: Any) -> Detections:
+        frame = as_frame(image)
+        if tile:
+            return detect_in_tiles(pipeline, tiling, options.max_detections, frame)
+        wait = pipeline.submit(frame)
+        return wait()[0]
+
+    return detect

@@ -19,17 +19,18 @@ from aeroedge.core.manifest import EngineFolder
 from aeroedge.core.notices import warn
 from aeroedge.core.prepared import Backend
 from aeroedge.core.stretch import Stretcher
+from aeroedge.runtime.assembly import open_pipeline
 from aeroedge.runtime.backends.base import Pipeline, RegionBoxes
-from aeroedge.runtime.backends.select import open_pipeline
 from aeroedge.runtime.decode import DEFAULT_IOU, DecodeOptions
-from aeroedge.runtime.frame_fit import FitWatch
+from aeroedge.runtime.frame_fit import FrameFitCheck
 from aeroedge.runtime.streaming import streamed
 from aeroedge.runtime.tiles import Tiling, detect_in_tiles
 
 Image = TypeVar("Image")
 
-DEFAULT_CONFIDENCE, DEFAULT_MAX_DETECTIONS = 0.25, 4096
-DEFAULT_OPTIONS = DecodeOptions(DEFAULT_CONFIDENCE, None, DEFAULT_MAX_DETECTIONS)
+DEFAULT_CONFIDENCE = 0.25
+DEFAULT_MAX_DETECTIONS = 4096
+DEFAULT_OPTIONS = DecodeOptions(confidence=DEFAULT_CONFIDENCE, iou=None, max_detections=DEFAULT_MAX_DETECTIONS)
 
 _CLOSED = "This Detector is closed. Use it inside its `with` block, or make a new one."
 _FORKED = (
@@ -70,18 +71,29 @@ class Detector(FixedOptions):
         tile: bool | None = None,
     ) -> None:
         folder = EngineFolder.open(engine)
-        head = folder.manifest.contract.head
-        options = DecodeOptions(default_confidence(head) if confidence is None else confidence, iou, max_detections)
+        manifest = folder.manifest
+        head = manifest.contract.head
+        if confidence is None:
+            confidence = default_confidence(head)
+        if tile is None:
+            tile = manifest.tiles_by_default
+        options = DecodeOptions(confidence=confidence, iou=iou, max_detections=max_detections)
         options = replace(options, iou=options.iou_for(head))
-        self.manifest = folder.manifest
-        self.class_names = head.class_names
-        tile = folder.manifest.tiles_by_default if tile is None else tile
-        self.tiling = Tiling.of(folder.manifest)
-        self._fix(**vars(options), backend=backend or folder.manifest.backend, tile=tile)
         if iou not in (None, DEFAULT_IOU) and not head.needs_nms:
             warn(f"{folder.path} needs no NMS, so an iou of {iou} changes nothing.")
-        self._fit = FitWatch(folder.path, folder.manifest.contract.input)
-        self._pipeline: Pipeline | None = open_pipeline(folder, backend, options, tile)
+
+        self._fix(
+            confidence=options.confidence,
+            iou=options.iou,
+            max_detections=options.max_detections,
+            backend=backend or manifest.backend,
+            tile=tile,
+        )
+        self.manifest = manifest
+        self.class_names = head.class_names
+        self.tiling = Tiling.of(manifest)
+        self._frame_fit = FrameFitCheck(folder.path, manifest.contract.input)
+        self._pipeline: Pipeline | None = open_pipeline(folder, backend, options, tile=tile)
         self.uses_cuda_graph = self._pipeline.uses_cuda_graph
         self._why_closed = _CLOSED
         _detectors.add(self)
@@ -89,30 +101,33 @@ class Detector(FixedOptions):
     def __call__(self, image: Any) -> Detections:
         """`image` is a Frame, or an array on the host or the GPU: BGR of (height, width, 3), or grey."""
         if self.tile:
-            return detect_in_tiles(self._open(), self.tiling, self.max_detections, as_frame(image))
-        return self._submit(as_frame(image))()[0]
+            return detect_in_tiles(self._pipeline_if_open(), self.tiling, self.max_detections, as_frame(image))
+        wait = self._submit(as_frame(image))
+        return wait()[0]
 
     def stream(self, images: Iterable[Image]) -> Iterator[tuple[Image, Detections]]:
         """Yield each image with its detections, in order. On a GPU the next batch is already running meanwhile.
 
-        A live source is not read ahead, since that would age every result. One that reuses its buffers is safe too.
+        A live source is not read ahead, since that would delay every result. A source may reuse its buffers.
         """
         if self.tile or getattr(images, "no_read_ahead", False):
             stretch = Stretcher()
             return ((image, self(as_frame(image, stretch))) for image in images)
-        return streamed(images, self._submit, self.manifest.contract.batch, self._open().frames_in_flight)
+        depth = self._pipeline_if_open().frames_in_flight
+        return streamed(images, self._submit, batch=self.manifest.contract.batch, depth=depth)
 
     def size_hw(self, frame: Frame) -> tuple[int, int]:
-        """This and `search` are for Focus. backends/base.py describes them."""
-        return self._open().size_hw(frame)
+        """The frame's size. Raises InputError if this detector cannot read the frame. Focus uses it."""
+        return self._pipeline_if_open().size_hw(frame)
 
     def search(self, frame: Frame, regions: np.ndarray) -> RegionBoxes:
-        return self._open().search(frame, regions)
+        """Run the network on each of (n, 4) xyxy regions, whose left and top must be even. Focus uses it."""
+        return self._pipeline_if_open().search(frame, regions)
 
     def _submit(self, *frames: Frame) -> Callable[[], list[Detections]]:
-        wait = self._open().submit(*frames)
+        wait = self._pipeline_if_open().submit(*frames)
         for frame in frames:
-            self._fit.update(getattr(frame.planes[0], "shape", ()))
+            self._frame_fit.check(getattr(frame.planes[0], "shape", ()))  # a GPU array need not have a shape
         return wait
 
     def lend_frame(
@@ -128,11 +143,13 @@ class Detector(FixedOptions):
         A Jetson reads it in place; a discrete GPU uploads it directly. It lives for as long as any view of it.
         """
         height, width = size_hw
-        return Frame(self._open().lend_planes(pixel_format, (height, width)), pixel_format, matrix, full_range)
+        planes = self._pipeline_if_open().lend_planes(pixel_format, (height, width))
+        return Frame(planes, pixel_format, matrix=matrix, full_range=full_range)
 
     def close(self) -> None:
         """Wait for frames in flight, then free the engine and its memory."""
-        pipeline, self._pipeline = self._pipeline, None
+        pipeline = self._pipeline
+        self._pipeline = None
         if pipeline:
             pipeline.close()
 
@@ -142,19 +159,21 @@ class Detector(FixedOptions):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open(self) -> Pipeline:
-        if (pipeline := self._pipeline) is None:
+    def _pipeline_if_open(self) -> Pipeline:
+        pipeline = self._pipeline  # read once, since another thread may close the detector
+        if pipeline is None:
             raise EngineError(self._why_closed)
         return pipeline
 
 
-def _leave_detectors_to_the_parent() -> None:
-    """In a forked child. Their pipelines are never freed there, since that would wait for threads that are gone."""
+def _disable_detectors_in_child() -> None:
+    """Runs in a forked child. Freeing a pipeline there would wait for threads that are gone, so each is leaked."""
     for detector in _detectors:
         if detector._pipeline:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(detector._pipeline))
-            detector._pipeline, detector._why_closed = None, _FORKED
+            detector._pipeline = None
+            detector._why_closed = _FORKED
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_detectors_to_the_parent)
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_disable_detectors_in_child)

@@ -25,7 +25,7 @@ from aeroedge.core.errors import DeviceError, first_line
 CPU_FOLDER = Path("/sys/devices/system/cpu")
 _NATIVE_MODULE = "onnxruntime.capi.onnxruntime_pybind11_state"
 _PRESENT_FILE = b"/sys/devices/system/cpu/present\0"
-_FIRST_MENDED_VERSION = (1, 27)
+_FIRST_FIXED_VERSION = (1, 27)
 
 
 def guard_onnxruntime() -> None:
@@ -35,51 +35,54 @@ def guard_onnxruntime() -> None:
 
 
 class _Finder:
-    """Python asks it about each import. The answer None leaves that import as it is."""
+    """An import hook. Python calls `find_spec` for each import, and None leaves that import as it is."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != _NATIVE_MODULE or not _some_cores_are_offline():
             return None
         major, minor = _version().split(".")[:2]
-        if (int(major), int(minor)) >= _FIRST_MENDED_VERSION:
+        if (int(major), int(minor)) >= _FIRST_FIXED_VERSION:
             return None
         spec = PathFinder.find_spec(name, path)
         if spec and spec.origin:
-            spec.loader = _CopyLoader(name, spec.origin)
+            spec.loader = _PatchedCopyLoader(name, spec.origin)
         return spec
 
 
-class _CopyLoader(ExtensionFileLoader):
+class _PatchedCopyLoader(ExtensionFileLoader):
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         try:
-            copy = _write_copy(Path(self.path))
+            copy = _write_patched_copy(Path(self.path))
             module = super().create_module(ModuleSpec(spec.name, self, origin=str(copy)))
         except (OSError, ImportError) as error:
-            raise _refusal(
-                f"a mended copy of it cannot be loaded ({first_line(error)}). "
+            raise _offline_cores_error(
+                f"a patched copy of it cannot be loaded ({first_line(error)}). "
                 "Set TMPDIR to a folder that has room and may hold programs."
             ) from error
         copy.unlink()  # it stays in memory, and a process that is killed leaves no large file behind
         return module
 
 
-def _write_copy(library: Path) -> Path:
-    """A copy of `library` to which only online cores are present."""
+def _write_patched_copy(library: Path) -> Path:
+    """A copy of `library` that sees only the online cores as present."""
     # The table has as many entries as there are cores, so their numbers must run from 0 with no gap.
-    first_run = _cores("online").split(",")[0]  # as "0-3", of "0-3,8-11"
-    if not re.fullmatch(r"0(-\d+)?", first_run):
-        raise _refusal("it cannot be mended without core 0.")
+    first_range = _cores("online").split(",")[0]  # "0-3,8-11" gives "0-3"
+    if not re.fullmatch(r"0(-\d+)?", first_range):
+        raise _offline_cores_error("it cannot be patched without core 0.")
     code = library.read_bytes()
     if _PRESENT_FILE not in code:
-        raise _refusal(f"the build in {library.parent} cannot be mended. Use the onnxruntime wheel from PyPI.")
+        raise _offline_cores_error(
+            f"the build in {library.parent} cannot be patched. Use the onnxruntime wheel from PyPI."
+        )
 
     folder = Path(tempfile.mkdtemp(prefix="aeroedge-onnxruntime-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     for neighbour in library.parent.glob("lib*.so*"):  # it looks beside itself for providers, such as CUDA's
         (folder / neighbour.name).symlink_to(neighbour.resolve())
 
-    (folder / "present").write_text(f"{first_run}\n")
-    descriptor = os.open(folder / "present", os.O_RDONLY)  # left open: it gives the file a name that is short enough
+    (folder / "present").write_text(f"{first_range}\n")
+    # The new name must be shorter than the old. A descriptor that stays open gives the file such a name.
+    descriptor = os.open(folder / "present", os.O_RDONLY)
     new_name = f"/proc/self/fd/{descriptor}\0".encode()
     # The old name's end must stay. Nothing in the library may move, and the linker lets other strings share that end.
     replacement = new_name + _PRESENT_FILE[len(new_name) :]
@@ -96,16 +99,16 @@ def _some_cores_are_offline() -> bool:
 
 
 def _cores(state: str) -> str:
-    """The kernel's list of the cores in that state, as "0-5"."""
+    """Linux's list of the cores that are "online" or "present", such as "0-5"."""
     return (CPU_FOLDER / state).read_text().strip()
 
 
 def _version() -> str:
-    """The package sets it before it loads its native module, whichever distribution it came in."""
+    """ONNX Runtime's version. The package sets it before it loads its native module, whichever wheel it came in."""
     return sys.modules["onnxruntime"].__version__
 
 
-def _refusal(reason: str) -> DeviceError:
+def _offline_cores_error(reason: str) -> DeviceError:
     return DeviceError(
         f"Of CPU cores {_cores('present')}, only {_cores('online')} are online. "
         f"ONNX Runtime {_version()} crashes on that, and {reason}\n"

@@ -12,6 +12,7 @@ from aeroedge.core.letterbox import Letterbox
 
 
 def host_size_hw(frame: Frame) -> tuple[int, int]:
+    """The frame's size. Raises InputError unless its planes are NumPy arrays that fit its format."""
     for plane in frame.planes:
         if not isinstance(plane, np.ndarray):
             raise InputError(
@@ -31,30 +32,40 @@ class RgbResizer:
         self._planes: Any = None
 
     def __call__(self, frame: Frame, size_hw: tuple[int, int]) -> list[np.ndarray]:
-        cv2 = self._cv2
         if frame.is_yuv:
-            # Resized first, so that only output pixels are converted; and U apart from V, since OpenCV rounds
-            # two-channel images differently from all others.
-            luma, *chroma = frame.planes
-            planes = luma, *(cv2.split(chroma[0]) if len(chroma) == 1 else chroma)
-            yuv = cv2.merge([self._resize(plane, size_hw) for plane in planes])
-            self._packed = cv2.transform(yuv, yuv_to_rgb(frame.matrix, frame.full_range) / MATRIX_UNIT, self._packed)
+            # Resized first, so that only output pixels are converted.
+            yuv = self._resized_yuv(frame, size_hw)
+            to_rgb = yuv_to_rgb(frame.matrix, frame.full_range) / MATRIX_UNIT
+            self._packed = self._cv2.transform(yuv, to_rgb, dst=self._packed)
+            packed_format = "rgb"
         else:
-            self._packed = self._resize(frame.planes[0], size_hw, self._packed)
-        self._planes = planes = cv2.split(self._packed, self._planes)
-        return [planes[position] for _, position in CHANNELS["rgb" if frame.is_yuv else frame.pixel_format]]
+            self._packed = self._resize(frame.planes[0], size_hw, target=self._packed)
+            packed_format = frame.pixel_format
+        self._planes = self._cv2.split(self._packed, self._planes)
+        return [self._planes[position] for _, position in CHANNELS[packed_format]]
+
+    def _resized_yuv(self, frame: Frame, size_hw: tuple[int, int]) -> np.ndarray:
+        """(height, width, 3)."""
+        if frame.pixel_format == "nv12":
+            # U is resized apart from V, since OpenCV rounds two-channel images differently from all others.
+            luma, chroma = frame.planes
+            u, v = self._cv2.split(chroma)
+        else:
+            luma, u, v = frame.planes
+        return self._cv2.merge([self._resize(plane, size_hw) for plane in (luma, u, v)])
 
     def _resize(self, plane: np.ndarray, size_hw: tuple[int, int], target: np.ndarray | None = None) -> np.ndarray:
-        cv2, (height, width) = self._cv2, size_hw
-        step = plane.shape[1] // width
+        cv2 = self._cv2
+        height, width = size_hw
+        ratio = plane.shape[1] // width
         # At an odd whole ratio (1080p to 640x360) every bilinear sample falls on a pixel's centre: nothing to blend.
-        on_centres = step % 2 and plane.shape[:2] == (step * height, step * width)
-        interpolation = cv2.INTER_NEAREST_EXACT if on_centres else cv2.INTER_LINEAR
+        is_odd_whole_ratio = ratio % 2 == 1 and plane.shape[:2] == (ratio * height, ratio * width)
+        interpolation = cv2.INTER_NEAREST_EXACT if is_odd_whole_ratio else cv2.INTER_LINEAR
         return cv2.resize(plane, (width, height), target, interpolation=interpolation)
 
 
 class Preprocessor:
-    """Fills one input buffer again and again. Padding is written only when the frame size changes."""
+    """Letterboxes and normalises each frame into the same buffer: `images`, which is (1, 3, height, width) float32."""
 
     def __init__(self, spec: InputSpec, images: np.ndarray | None = None) -> None:
         self.images = np.empty(spec.shape, np.float32) if images is None else images
@@ -62,26 +73,31 @@ class Preprocessor:
         self._spec = spec
         self._resize = RgbResizer()
         self._gain, self._bias, self._pad = spec.gain_bias_pad().tolist()
-        self._box: Letterbox | None = None
+        self._last_letterbox: Letterbox | None = None
 
     def __call__(self, frame: Frame) -> Letterbox:
-        box = self._spec.letterbox(host_size_hw(frame))
-        if box != self._box:
+        letterbox = self._spec.letterbox(host_size_hw(frame))
+        if letterbox != self._last_letterbox:  # otherwise the padding is still in place
             self.images[0] = np.reshape(self._pad, (3, 1, 1))
-            self._box = box
-        height, width = box.content_hw
-        rgb = self._resize(frame, box.content_hw)
+            self._last_letterbox = letterbox
+        height, width = letterbox.content_hw
+        rows = slice(letterbox.top, letterbox.top + height)
+        columns = slice(letterbox.left, letterbox.left + width)
+        rgb = self._resize(frame, letterbox.content_hw)
         for channel, colour in enumerate(self._spec.from_rgb):
-            content = self.images[0, channel, box.top : box.top + height, box.left : box.left + width]
-            gain, bias = self._gain[channel], self._bias[channel]
-            # OpenCV's one call that converts, scales and shifts in a single vectorised pass.
-            self._cv2.addWeighted(rgb[colour], gain, rgb[colour], 0, bias, content, self._cv2.CV_32F)
-        return box
+            plane = rgb[colour]
+            content = self.images[0, channel, rows, columns]
+            gain = self._gain[channel]
+            bias = self._bias[channel]
+            # content = plane * gain + bias. No other call of OpenCV's converts, scales and shifts in one SIMD pass.
+            self._cv2.addWeighted(plane, gain, plane, 0, bias, dst=content, dtype=self._cv2.CV_32F)
+        return letterbox
 
 
 def network_inputs(images: Iterable[np.ndarray], spec: InputSpec) -> list[np.ndarray]:
-    """An input of its own for each BGR image."""
-    preprocess, inputs = Preprocessor(spec), []
+    """A new (1, 3, height, width) network input for each BGR image."""
+    preprocess = Preprocessor(spec)
+    inputs = []
     for image in images:
         preprocess(as_frame(image))
         inputs.append(preprocess.images.copy())

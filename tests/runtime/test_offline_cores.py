@@ -88,7 +88,7 @@ def test_the_library_is_shown_the_online_cores_up_to_the_first_gap(native_code, 
         {"online": "0-7", "version": "1.27.0"},
         {"online": "0-7", "machine": "x86_64"},
     ],
-    ids=["all online", "list hidden", "mended version", "x86"],
+    ids=["all online", "list hidden", "fixed version", "x86"],
 )
 def test_without_the_fault_the_installed_library_is_loaded(native_code, case):
     run = import_it(native_code, **case)
@@ -104,7 +104,7 @@ def test_without_the_fault_the_installed_library_is_loaded(native_code, case):
     ],
     ids=["core 0 offline", "another build", "copy does not load"],
 )
-def test_what_cannot_be_mended_is_refused_with_a_remedy(native_code, online, old, new, reason):
+def test_what_cannot_be_patched_is_refused_with_a_remedy(native_code, online, old, new, reason):
     message = import_it(native_code.replace(old, new), online).stderr
     assert message.startswith(f"DeviceError: Of CPU cores 0-11, only {online} are online. ONNX Runtime 1.23.2")
     assert reason in message

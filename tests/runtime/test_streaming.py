@@ -100,7 +100,7 @@ def test_frames_that_the_engine_suits_badly_are_named_once_with_the_remedy(onnx_
         ((320, 180), True, ""),
         ((320, 180), False, "--frame 180x320"),
         ((240, 320), False, "--frame 320x240"),
-        ((540, 960), False, "--tile"),
+        ((540, 960), False, "Detect with tile=True, or with focus=4"),
     ]:
         caplog.clear()
         detector = Detector(engine, tile=tile)

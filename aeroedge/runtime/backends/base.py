@@ -1,4 +1,7 @@
-"""The two shapes of a backend, which take and give the tensors of core.contract; and what is built around either."""
+"""The runtime's interfaces: a network on the CPU, a network on the GPU, and the pipeline around either.
+
+A network takes and gives the tensors that core.contract describes.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -18,21 +21,25 @@ class DeviceNetwork(Protocol):
     capturable: bool  # whether its work can be recorded in a CUDA graph
 
     def bind(self, addresses: dict[str, int], stream: int) -> Callable[[], None]:
-        """Tie a new execution state to these tensors for good. The result queues one run on `stream`."""
+        """Make an execution context that always uses the tensors at `addresses`, which are by name.
+
+        The returned call queues one run on `stream`.
+        """
 
     def close(self) -> None:
         """Free everything, including what `bind` made."""
 
 
 class RegionBoxes(NamedTuple):
-    """What was found in several regions of a frame: one region's boxes after another's, each in its region's pixels."""
+    """The detections from several regions of a frame, region by region. Each box is in its own region's pixels."""
 
     found: Detections
-    counts: np.ndarray  # of boxes, by region
+    counts: np.ndarray  # (regions,): how many of the boxes each region has
 
     @classmethod
     def of(cls, parts: Sequence[Detections]) -> "RegionBoxes":
-        return cls(concatenated(parts), np.array([len(part) for part in parts]))
+        counts = np.array([len(part) for part in parts])
+        return cls(concatenated(parts), counts)
 
 
 class Pipeline(Protocol):
@@ -45,11 +52,13 @@ class Pipeline(Protocol):
         """Start on up to a batch of frames. The returned call waits for their detections."""
 
     def size_hw(self, frame: Frame) -> tuple[int, int]:
-        """Raises InputError if this pipeline cannot read the frame."""
+        """The frame's size. Raises InputError if this pipeline cannot read the frame."""
 
     def search(self, frame: Frame, regions: np.ndarray) -> RegionBoxes:
-        """A pass of the network over each of (n, 4) corners. Their left and top are even, as YUV's chroma needs."""
+        """Run the network on each region. `regions` is (n, 4) xyxy, with even left and top, as YUV's chroma needs."""
 
-    def lend_planes(self, pixel_format: PixelFormat, size_hw: tuple[int, int]) -> tuple[np.ndarray, ...]: ...
+    def lend_planes(self, pixel_format: PixelFormat, size_hw: tuple[int, int]) -> tuple[np.ndarray, ...]:
+        """Zeroed planes for one frame, in the host memory that this pipeline reads fastest."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free the network and its buffers."""

@@ -8,47 +8,56 @@ from typing import Any, Literal
 
 from aeroedge.core import notices
 from aeroedge.core.errors import DeviceError, first_line
+from aeroedge.core.option_names import option
 from aeroedge.runtime import machine
 
 LibraryName = Literal["tensorrt", "tensorrt_rtx"]
 TITLES = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
-_OLDEST = (10, 3)
+_OLDEST_VERSION = (10, 3)
+_ERRORS_QUOTED = 4  # how many of the latest logged errors go into one of ours
 
 
 class Library:
-    """One imported TensorRT. Features are found by asking, since TensorRT-RTX counts its versions from 1."""
+    """One imported TensorRT. Features are detected and not read from the version, which TensorRT-RTX counts from 1."""
 
     def __init__(self, name: LibraryName, trt: Any) -> None:
-        self.name, self.trt = name, trt
+        self.name = name
+        self.trt = trt
         self.version: str = trt.__version__
         self.title = f"{TITLES[name]} {self.version}"
         self.is_rtx = name == "tensorrt_rtx"
         self.has_weak_typing = hasattr(trt.BuilderFlag, "FP16")
         self.has_timing_cache = not self.is_rtx  # there the calls do nothing but warn
         self.strongly_typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)  # the bit moved in 11
-        errors = self._errors = deque[str](maxlen=4)
-        shown = self._shown = set[str]()
+        self._errors: deque[str] = deque(maxlen=_ERRORS_QUOTED)
+        self._shown_warnings: set[str] = set()
+        on_message = self._on_message
 
         class Logger(trt.ILogger):  # type: ignore[misc]
             def log(self, severity: Any, msg: str) -> None:
-                line = f"{TITLES[name]} {severity.name.lower()}: {msg.strip()}"
-                if int(severity) <= int(trt.ILogger.Severity.ERROR):
-                    errors.append(msg.strip())
-                if int(severity) == int(trt.ILogger.Severity.WARNING) and line not in shown:
-                    shown.add(line)  # it may say the same for each layer, or for each frame
-                    notices.warn(line)
-                else:
-                    notices.detail(line)
+                on_message(severity, msg.strip())
 
         self.logger = Logger()  # TensorRT keeps the first logger it is given for the life of the process
 
+    def _on_message(self, severity: Any, message: str) -> None:
+        severities = self.trt.ILogger.Severity  # the lower the number, the more severe
+        if int(severity) <= int(severities.ERROR):
+            self._errors.append(message)
+        line = f"{TITLES[self.name]} {severity.name.lower()}: {message}"
+        is_warning = int(severity) == int(severities.WARNING)
+        if is_warning and line not in self._shown_warnings:
+            self._shown_warnings.add(line)  # it may say the same for each layer, or for each frame
+            notices.warn(line)
+        else:
+            notices.detail(line)
+
     def start_afresh(self) -> None:
         """Forget what it has logged, so that a new build shows its own warnings and quotes its own errors."""
-        self._shown.clear()
+        self._shown_warnings.clear()
         self._errors.clear()
 
     def take_errors(self) -> str:
-        """What TensorRT has logged since the last call: its failures are only a None or a False."""
+        """The errors logged since the last call. A TensorRT call that fails only returns None or False."""
         logged = " ".join(self._errors) or "it gave no reason"
         self._errors.clear()
         return logged
@@ -64,7 +73,7 @@ def find_library(has_gpu: bool) -> Library:
         return load_library("tensorrt_rtx")
     raise DeviceError(
         "This machine has an NVIDIA GPU but no TensorRT. Install it (pip install tensorrt, or pip install '.[rtx]' "
-        "in the aeroedge checkout), or choose another backend, such as --backend onnxruntime for the CPU."
+        f"in the aeroedge checkout), or choose another backend, such as {option('backend', 'onnxruntime')} for the CPU."
     )
 
 
@@ -82,14 +91,21 @@ def load_library(name: LibraryName) -> Library:
     try:
         trt = importlib.import_module(name)
     except (ImportError, OSError) as error:
-        remedy = (
-            "JetPack installs it for the system's Python, so make your environment with: python3 -m venv "
-            "--system-site-packages .venv (and if that fails too: sudo apt install nvidia-jetpack)"
-            if machine.is_jetson()
-            else f"Install it with: pip install {name.replace('_', '-')}"
-        )
+        if machine.is_jetson():
+            remedy = (
+                "JetPack installs it for the system's Python, so make your environment with: python3 -m venv "
+                "--system-site-packages .venv (and if that fails too: sudo apt install nvidia-jetpack)"
+            )
+        else:
+            remedy = f"Install it with: pip install {name.replace('_', '-')}"
         raise DeviceError(f"{TITLES[name]} cannot be imported ({first_line(error)}). {remedy}") from error
-    if name == "tensorrt" and tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST:
-        remedy = "Upgrade to JetPack 6.1 or later." if machine.is_jetson() else "Run: pip install -U tensorrt"
-        raise DeviceError(f"TensorRT {trt.__version__} is installed, and 10.3 or later is needed. {remedy}")
+    if name == "tensorrt":
+        _check_version(trt.__version__)
     return Library(name, trt)
+
+
+def _check_version(version: str) -> None:
+    major_minor = tuple(int(part) for part in version.split(".")[:2])
+    if major_minor < _OLDEST_VERSION:
+        remedy = "Upgrade to JetPack 6.1 or later." if machine.is_jetson() else "Run: pip install -U tensorrt"
+        raise DeviceError(f"TensorRT {version} is installed, and 10.3 or later is needed. {remedy}")

@@ -81,5 +81,5 @@ def test_first_runs_take_turns_and_later_ones_do_not():
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(lambda network: network(None), networks))
         assert most == [1, 1]
-        with openvino._FIRST_RUN:
+        with openvino._FIRST_RUN_LOCK:
             assert threads.submit(networks[0], None).result(timeout=10) == [0, 0]
