@@ -16,7 +16,8 @@ from aeroedge.workflows.diagnosis.inventory import inventory
 from aeroedge.workflows.diagnosis.self_test import SelfTest
 
 _UNFINISHED = Finding("failed", "this check did not finish: it crashed, hung or was stopped")
-_NEEDED = ("CUDA", "TensorRT", "OpenCV", "FP16 engine")  # by every check of the self-test that follows
+# Once one of these has failed, the rest of the self-test is skipped.
+_SELF_TEST_PREREQUISITES = ("CUDA", "TensorRT", "OpenCV", "FP16 engine")
 
 
 def doctor(
@@ -26,24 +27,41 @@ def doctor(
     replace: bool = False,
     on_finding: Callable[[str, Finding], None] = lambda *_: None,
 ) -> dict[str, Finding]:
-    """Each check's finding, by name. `report` is written before each check too, in case a driver brings Python down."""
-    backend = backend or ("tensorrt" if machine.has_nvidia_gpu() else "onnxruntime")
+    """Run every check, and return the findings by name.
+
+    `report` is written again before each check, so that it names the check if a driver crashes the process.
+    """
+    has_gpu = machine.has_nvidia_gpu()
+    if not backend:
+        backend = "tensorrt" if has_gpu else "onnxruntime"
     check_backend(backend)
-    check_outputs([(Path(report), DIAGNOSIS)] if report else [], (), replace)
+    if report:
+        check_outputs([(Path(report), DIAGNOSIS)], (), replace)
+
     findings: dict[str, Finding] = {}
     with tempfile.TemporaryDirectory() as scratch:
         self_test = SelfTest(Path(scratch), backend).checks()
-        for name, check in (inventory(backend == "tensorrt" or not machine.has_nvidia_gpu()) | self_test).items():
-            _write(report, findings | {name: _UNFINISHED})
-            lacking = [one for one in _NEEDED if one in findings and findings[one].state == "failed"]
-            skipped = name in self_test and lacking and Finding("missing", f"not tried, for want of {lacking[0]}")
-            findings[name] = skipped or _outcome(check)
+        checks = inventory(needs_tensorrt=backend == "tensorrt" or not has_gpu) | self_test
+        for name, check in checks.items():
+            _write_report(report, findings | {name: _UNFINISHED})
+            prerequisite = _failed_prerequisite(findings)
+            if name in self_test and prerequisite:
+                findings[name] = Finding("missing", f"not tried, since the {prerequisite} check failed")
+            else:
+                findings[name] = _run_check(check)
             on_finding(name, findings[name])
-    _write(report, findings)
+    _write_report(report, findings)
     return findings
 
 
-def _outcome(check: Callable[[], Finding]) -> Finding:
+def _failed_prerequisite(findings: dict[str, Finding]) -> str | None:
+    for name in _SELF_TEST_PREREQUISITES:
+        if name in findings and findings[name].state == "failed":
+            return name
+    return None
+
+
+def _run_check(check: Callable[[], Finding]) -> Finding:
     try:
         return check()
     except AeroEdgeError as error:  # its message holds its remedy
@@ -52,8 +70,15 @@ def _outcome(check: Callable[[], Finding]) -> Finding:
         return Finding("failed", f"{type(error).__name__}: {first_line(error)}", trace=traceback.format_exc())
 
 
-def _write(report: str | Path | None, findings: dict[str, Finding]) -> None:
-    if report:
-        parts = ((f"{name}: {one.state}: {one.detail}", one.fix, one.trace) for name, one in findings.items())
-        with whole_file(Path(report)) as draft:
-            draft.write_text(as_utf8("".join(f"{text}\n" for part in parts for text in part if text)), encoding="utf-8")
+def _write_report(report: str | Path | None, findings: dict[str, Finding]) -> None:
+    if not report:
+        return
+    text = ""
+    for name, finding in findings.items():
+        text += f"{name}: {finding.state}: {finding.detail}\n"
+        if finding.fix:
+            text += f"{finding.fix}\n"
+        if finding.trace:
+            text += f"{finding.trace}\n"
+    with whole_file(Path(report)) as draft:
+        draft.write_text(as_utf8(text), encoding="utf-8")

@@ -45,4 +45,4 @@ def test_a_board_without_tensorrt_is_told_how_to_get_it(gpu, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorrt", None)
     findings = doctor("report.txt")
     assert "--system-site-packages" in findings["TensorRT"].detail and "Traceback" in Path("report.txt").read_text()
-    assert {findings[name].detail for name in SELF_TEST} == {"not tried, for want of TensorRT"}
+    assert {findings[name].detail for name in SELF_TEST} == {"not tried, since the TensorRT check failed"}

@@ -1,4 +1,4 @@
-"""What a check came to."""
+"""The result of a check."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -10,9 +10,9 @@ class Finding(msgspec.Struct, frozen=True):
     """`missing` is for what only some jobs need, and `failed` for what keeps an engine from running as it should."""
 
     state: Literal["ok", "missing", "failed"]
-    detail: str
-    fix: str = ""
-    trace: str = ""
+    detail: str  # what was found
+    fix: str = ""  # what to do about it
+    trace: str = ""  # the traceback, if the check raised
 
 
-Checks = dict[str, Callable[[], Finding]]
+Checks = dict[str, Callable[[], Finding]]  # by name, in the order in which they run
