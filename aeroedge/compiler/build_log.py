@@ -14,6 +14,8 @@ FAILED_LOG = "failed-build.log"
 
 
 class BuildLog:
+    """Its warnings are also stored in the manifest, so they name options in plain words, never as flags."""
+
     def __init__(self) -> None:
         self._started = time.perf_counter()
         self._lines: list[str] = []
@@ -27,22 +29,28 @@ class BuildLog:
     def contents(self) -> bytes:
         return "".join(self._lines).encode(errors="replace")
 
+    @property
+    def has_tensorrt_messages(self) -> bool:
+        """Their lines begin with the library's name, right after the time."""
+        return any(" s  TensorRT" in line for line in self._lines)
+
     def add(self, level: int, text: str) -> None:
         is_warning = level >= logging.WARNING
-        self._lines.append(f"{self.elapsed_s:8.2f} s  {'Warning: ' * is_warning}{text}\n")
+        prefix = "Warning: " if is_warning else ""
+        self._lines.append(f"{self.elapsed_s:8.2f} s  {prefix}{text}\n")
         if is_warning and text not in self.warnings:
             self.warnings.append(text)
 
 
 @contextmanager
 def logged() -> Iterator[BuildLog]:
-    """A build that fails leaves no folder, so what TensorRT said is then saved in the user's cache."""
+    """Log all notices. A failed build leaves no folder, so what TensorRT said is then saved in the user's cache."""
     log = BuildLog()
     try:
         with listening(log.add):
             yield log
     except (ModelError, EngineError, DeviceError) as error:
-        if b" s  TensorRT" in log.contents:
+        if log.has_tensorrt_messages:
             path = cache_folder() / FAILED_LOG
             with suppress(InputError, OSError):
                 with whole_file(path) as draft:

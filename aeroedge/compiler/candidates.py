@@ -1,5 +1,6 @@
 """Which engines a build tries, and the rule by which it keeps one. docs/engines.md states the rule for users."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,16 +8,20 @@ from aeroedge.compiler.prepare import Preparer
 from aeroedge.compiler.targets.base import Target
 from aeroedge.core.prepared import Gate, GraphKind, Precision, Request
 
-# The most of a simpler engine's latency that another may have, and still be taken.
-LOSSY_SHARE, LESS_SIMPLE_SHARE = 0.9, 0.97
+# An engine is taken over a simpler one only if it has at most this share of that one's latency.
+_MAX_LATENCY_SHARE = 0.97
+_MAX_LATENCY_SHARE_IF_LOSSY = 0.9
 
 
 class Candidate(NamedTuple):
+    """An engine that a build may try: one kind of graph on one backend."""
+
     target: Target
     kind: GraphKind
 
     def __str__(self) -> str:
-        return self.kind.title(" on OpenVINO" * (self.target.backend == "openvino"))
+        where = " on OpenVINO" if self.target.backend == "openvino" else ""
+        return self.kind.title(where)
 
     @property
     def is_lossy(self) -> bool:
@@ -26,69 +31,79 @@ class Candidate(NamedTuple):
     def dense(self) -> "Candidate":
         return Candidate(self.target, self.kind._replace(sparse=False))
 
-    def at_precision(self, precision: Precision) -> "Candidate":
+    def dense_at(self, precision: Precision) -> "Candidate":
         return Candidate(self.target, GraphKind(precision, batch=self.kind.batch))
 
 
 def list_candidates(targets: Sequence[Target], request: Request, preparer: Preparer) -> list[Candidate]:
-    """Simplest first. The others are tried only where frames have been seen, and engines can be timed."""
-    kinds = [(target, kind) for target in targets for kind in _kinds(target, request, preparer)]
-    heads = _heads(request, preparer)
-    candidates = [
-        Candidate(target, kind._replace(sparse=sparse, batch=request.batch))
-        for target, kind in kinds
-        for sparse in heads
-    ]
-    return candidates if preparer.has_seen_frames and targets[0].compares_engines else candidates[:1]
+    """Simplest first. There is more than one only if the model has been run on frames, and engines can be timed."""
+    candidates = []
+    for target in targets:
+        for kind in _precision_kinds(target, request, preparer):
+            for head in _heads(request, preparer):
+                candidates.append(Candidate(target, kind._replace(sparse=head == "sparse", batch=request.batch)))
+    can_compare = preparer.has_seen_frames and targets[0].compares_engines
+    return candidates if can_compare else candidates[:1]
 
 
 def gpu_kinds(request: Request, preparer: Preparer) -> list[GraphKind]:
-    """The graphs that a later rebuild for TensorRT may want."""
-    kinds = [GraphKind("fp16")]
-    if preparer.evidence.table and request.precision != "fp16":
-        kinds.append(GraphKind("int8", "regions"))
-    heads = sorted({False, *_heads(request, preparer)})
-    return [kind._replace(sparse=sparse, batch=request.batch) for kind in kinds for sparse in heads]
-
-
-def _kinds(target: Target, request: Request, preparer: Preparer) -> list[GraphKind]:
-    table = preparer.evidence.table
-    # A tuned table has already learned to live with its layers.
-    tries_every_style = table and not table.tuned and preparer.has_seen_labels
-    int8 = [GraphKind("int8", style) for style in target.int8_styles[: None if tries_every_style else 1]]
-    if request.precision != "auto":
-        return int8 if request.precision == "int8" else [GraphKind(request.precision)]
-    kinds = [GraphKind(target.usual_precision)]
-    if "bf16" in target.faster_precisions:
-        kinds.append(GraphKind("bf16"))
-    if "int8" in target.faster_precisions and table:
-        kinds += int8
+    """The graphs that a later rebuild for TensorRT may want. A sparse head always needs the dense one too."""
+    dense_kinds = [GraphKind("fp16", batch=request.batch)]
+    if preparer.data.table and request.precision != "fp16":
+        dense_kinds.append(GraphKind("int8", "regions", batch=request.batch))
+    kinds = []
+    for kind in dense_kinds:
+        kinds.append(kind)
+        if "sparse" in _heads(request, preparer):
+            kinds.append(kind._replace(sparse=True))
     return kinds
 
 
-def _heads(request: Request, preparer: Preparer) -> list[bool]:
-    """For each: whether it is sparse."""
-    if request.head == "auto" and request.batch == 1 and preparer.can_be_sparse:
-        return [False, True]
-    return [request.head == "sparse"]
+def _precision_kinds(target: Target, request: Request, preparer: Preparer) -> list[GraphKind]:
+    if request.precision == "int8":
+        return _int8_kinds(target, preparer)
+    if request.precision != "auto":
+        return [GraphKind(request.precision)]
+    kinds = [GraphKind(target.usual_precision)]
+    if "bf16" in target.faster_precisions:
+        kinds.append(GraphKind("bf16"))
+    if "int8" in target.faster_precisions and preparer.data.table:
+        kinds += _int8_kinds(target, preparer)
+    return kinds
+
+
+def _int8_kinds(target: Target, preparer: Preparer) -> list[GraphKind]:
+    """Only labels can tell the styles apart, and a fine-tuned table has already settled which layers are INT8."""
+    table = preparer.data.table
+    tries_every_style = table is not None and not table.tuned and preparer.has_seen_labels
+    styles = target.int8_styles if tries_every_style else target.int8_styles[:1]
+    return [GraphKind("int8", style) for style in styles]
+
+
+def _heads(request: Request, preparer: Preparer) -> list[str]:
+    if request.head != "auto":
+        return [request.head]
+    if request.batch == 1 and preparer.can_be_sparse:
+        return ["dense", "sparse"]
+    return ["dense"]
 
 
 def has_small_loss(gate: Gate | None) -> bool:
-    """Only labels show a loss as small as 1%."""
+    """Whether it passed on labelled frames. Only labels show a loss as small as 1%."""
     return gate is not None and gate.verdict == "pass" and gate.map_share is not None
 
 
-def fastest(latency_ms: Mapping[Candidate, float]) -> Candidate:
-    """Of candidates that come simplest first."""
-    lossless = _simplest_of_the_fastest({one: ms for one, ms in latency_ms.items() if not one.is_lossy})
-    limit_ms = LOSSY_SHARE * min((ms for one, ms in latency_ms.items() if not one.is_lossy), default=float("inf"))
-    lossy = _simplest_of_the_fastest({one: ms for one, ms in latency_ms.items() if one.is_lossy and ms <= limit_ms})
-    return lossy or lossless or next(iter(latency_ms))
+def choose_candidate(latency_ms: Mapping[Candidate, float]) -> Candidate:
+    """The fastest, but for the margins by which a simpler one is preferred. They must come simplest first."""
+    lossless_ms = {candidate: ms for candidate, ms in latency_ms.items() if not candidate.is_lossy}
+    lossy_limit_ms = _MAX_LATENCY_SHARE_IF_LOSSY * min(lossless_ms.values(), default=math.inf)
+    lossy_ms = {candidate: ms for candidate, ms in latency_ms.items() if candidate.is_lossy and ms <= lossy_limit_ms}
+    return _simplest_of_the_fastest(lossy_ms if lossy_ms else lossless_ms)
 
 
-def _simplest_of_the_fastest(latency_ms: Mapping[Candidate, float]) -> Candidate | None:
-    best = None
-    for candidate, ms in latency_ms.items():
-        if best is None or ms <= LESS_SIMPLE_SHARE * latency_ms[best]:
+def _simplest_of_the_fastest(latency_ms: Mapping[Candidate, float]) -> Candidate:
+    best, *others = latency_ms
+    for candidate in others:
+        if latency_ms[candidate] <= _MAX_LATENCY_SHARE * latency_ms[best]:
             best = candidate
     return best

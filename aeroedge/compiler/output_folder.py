@@ -11,20 +11,31 @@ from aeroedge.compiler.importing.source import Source
 from aeroedge.compiler.int8.layers import learned_convolutions
 from aeroedge.core.errors import EngineError, InputError, ModelError
 from aeroedge.core.manifest import FILE_NAMES, MANIFEST, MODEL, PREPARED, SOURCE, TABLE, EngineFolder
+from aeroedge.core.option_names import option
 from aeroedge.core.overwriting import check_places
 
 
 def check_output(output: Path, model: str | Path) -> None:
+    """Refuse an `output` that is neither new, empty nor an engine folder, or whose own files include `model`."""
     check_places([], [output])
-    is_engine = (output / MANIFEST).is_file() and any((output / name).is_file() for name in (SOURCE, MODEL))
-    if output.exists() and not is_engine and not (output.is_dir() and not any(output.iterdir())):
-        raise InputError(f"{output} exists and is not an engine folder. Give -o a new or empty folder.")
+    if output.exists() and not (_is_engine_folder(output) or _is_empty_folder(output)):
+        raise InputError(f"{output} exists and is not an engine folder. Give {option('output')} a new or empty folder.")
     model_path = Path(model).resolve()
-    if (
-        model_path in {(output / name).resolve() for name in FILE_NAMES}
-        or model_path.parent == (output / PREPARED).resolve()
-    ):
-        raise InputError(f"Building into {output} would overwrite {model}. To rebuild it, pass the folder as MODEL.")
+    is_engine_file = model_path in {(output / name).resolve() for name in FILE_NAMES}
+    is_prepared_file = model_path.parent == (output / PREPARED).resolve()
+    if is_engine_file or is_prepared_file:
+        raise InputError(
+            f"Building into {output} would overwrite {model}. To rebuild it, pass the folder as the model."
+        )
+
+
+def _is_engine_folder(path: Path) -> bool:
+    has_model = (path / SOURCE).is_file() or (path / MODEL).is_file()
+    return has_model and (path / MANIFEST).is_file()
+
+
+def _is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
 
 
 def open_earlier(output: Path) -> EngineFolder | None:
@@ -36,24 +47,31 @@ def open_earlier(output: Path) -> EngineFolder | None:
 
 
 def owned_files(earlier: EngineFolder | None) -> list[str]:
-    """Those that a build replaces. With no manifest to vouch for it, a table is left where it is."""
+    """The files that a build replaces. Without a manifest that lists it, a table may be the user's, and stays."""
     if earlier:
         return [*FILE_NAMES, *earlier.file_names]
     return [name for name in FILE_NAMES if name != TABLE]
 
 
 def holds_other_weights(output: Path, earlier: EngineFolder | None, source: Source) -> bool:
-    """The hash alone would not do: one checkpoint, exported at two sizes, has two."""
+    """Whether the model in `output` has weights that `source` lacks.
+
+    The model's hash alone cannot tell: one checkpoint, exported at two sizes, has two hashes.
+    """
     if earlier and earlier.manifest.model_sha256 == source.sha256:
         return False
     try:
         stored = read_onnx(output / SOURCE)
     except (ModelError, OSError):  # there is no model to lose
         return False
-    return not _weight_hashes(stored) <= _weight_hashes(source.imported.model) | _weight_hashes(source.model)
+    new_weights = _weight_hashes(source.imported.model) | _weight_hashes(source.model)
+    return not _weight_hashes(stored).issubset(new_weights)
 
 
 def _weight_hashes(model: onnx.ModelProto) -> set[bytes]:
-    layers = learned_convolutions(graphs.to_graph(model))
-    tensors = [tensor for layer in layers for tensor in layer.inputs[1:] if graphs.is_constant(tensor)]
-    return {hashlib.sha256(tensor.values.tobytes()).digest() for tensor in tensors}
+    hashes = set()
+    for layer in learned_convolutions(graphs.to_graph(model)):
+        for parameter in layer.inputs[1:]:
+            if graphs.is_constant(parameter):
+                hashes.add(hashlib.sha256(parameter.values.tobytes()).digest())
+    return hashes

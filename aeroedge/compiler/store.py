@@ -14,41 +14,49 @@ from aeroedge.core.errors import EngineError
 from aeroedge.core.manifest import PREPARED, TABLE, EngineFolder
 from aeroedge.core.prepared import GraphKind, Preparation, PreparedGraph
 
+_HASH_DIGITS = 12  # in a file's name
 
-class Store:
+
+class PreparedStore:
+    """Its files are in `draft`, the engine folder that is being built, and are named relative to that."""
+
     def __init__(self, draft: Path) -> None:
-        self._draft = draft
+        self.draft = draft
         self.preparations: dict[Contract, Preparation] = {}
         self.tables: list[str] = []  # file names, the latest last
         (draft / PREPARED).mkdir()
 
-    def carry_over(self, folder: EngineFolder, model_sha256: str, skips_damage: bool) -> None:
+    def carry_over(self, folder: EngineFolder, model_sha256: str, skip_damaged: bool) -> None:
         """Take all of an earlier folder's tables, and its graphs if they are of this model."""
         manifest = folder.manifest
-        may_be_damaged = (EngineError,) if skips_damage else ()
-        # Before version 4 there was only the table in use.
-        for name in manifest.tables or [TABLE] * (TABLE in manifest.sha256):
-            with suppress(*may_be_damaged):
-                self._add_table(folder.file(name).read_bytes())
+        ignored_errors = (EngineError,) if skip_damaged else ()
+        table_files = manifest.tables
+        if not table_files and TABLE in manifest.sha256:  # a manifest of version 3 or older has only the table in use
+            table_files = (TABLE,)
+        for table_file in table_files:
+            with suppress(*ignored_errors):
+                self._write_table(folder.file(table_file).read_bytes())
         if manifest.model_sha256 != model_sha256:
             return
-        if not manifest.request and manifest.busiest_cells:
-            plain = manifest.contract.plain()
-            self.preparations[plain] = Preparation(contract=plain, busiest_cells=manifest.busiest_cells)
+
+        if not manifest.request and manifest.busiest_cells:  # all that such an old manifest has of a preparation
+            contract = manifest.contract.plain()
+            self.preparations[contract] = Preparation(contract=contract, busiest_cells=manifest.busiest_cells)
         for preparation in manifest.preparations:
-            with suppress(*may_be_damaged):
-                for graph in preparation.graphs:
-                    if not graph.refusal:
-                        shutil.copyfile(folder.file(graph.file), self.path_of(graph.file))
+            with suppress(*ignored_errors):
+                for graph_file in _graph_files(preparation):
+                    shutil.copyfile(folder.file(graph_file), self.path_of(graph_file))
                 self.preparations[preparation.contract] = preparation
 
     def path_of(self, file: str) -> Path:
-        return self._draft / file
+        return self.draft / file
 
     def preparation(self, contract: Contract) -> Preparation:
-        return self.preparations.get(contract) or Preparation(contract=contract)
+        """An empty one, if nothing is recorded for this contract yet."""
+        return self.preparations.get(contract, Preparation(contract=contract))
 
     def update(self, contract: Contract, **fields: object) -> None:
+        """Set fields of this contract's preparation."""
         self.preparations[contract] = msgspec.structs.replace(self.preparation(contract), **fields)
 
     def write_graph(self, made: MadeGraph) -> None:
@@ -56,34 +64,47 @@ class Store:
 
     def record_graph(self, contract: Contract, graph: PreparedGraph) -> None:
         """It takes the place of an earlier one of its kind."""
-        by_kind = {GraphKind.of(one): one for one in (*self.preparation(contract).graphs, graph)}
+        by_kind = {GraphKind.of(earlier): earlier for earlier in self.preparation(contract).graphs}
+        by_kind[GraphKind.of(graph)] = graph
         self.update(contract, graphs=tuple(by_kind.values()))
 
     def add_table(self, table: CalibrationTable) -> str:
-        return self._add_table(table_bytes(table))
+        """Returns its file's name."""
+        return self._write_table(table_bytes(table))
 
-    def tables_for(self, tie: str) -> list[str]:
-        """Those of one model, size and preprocessing, the latest first."""
-        return [name for name in reversed(self.tables) if name.startswith(_table_prefix(tie))]
+    def tables_for(self, fingerprint: str) -> list[str]:
+        """The table files of one model, size and preprocessing, the latest first."""
+        return [name for name in reversed(self.tables) if name.startswith(_table_prefix(fingerprint))]
 
     def make_latest(self, table_file: str) -> None:
-        self.tables = [*(name for name in self.tables if name != table_file), table_file]
+        if table_file in self.tables:
+            self.tables.remove(table_file)
+        self.tables.append(table_file)
 
-    def drop_unrecorded(self) -> None:
-        graphs = [graph for one in self.preparations.values() for graph in one.graphs if not graph.refusal]
-        recorded = {self.path_of(name) for name in (*self.tables, *(graph.file for graph in graphs))}
-        for path in set(self.path_of(PREPARED).iterdir()) - recorded:
+    def delete_unrecorded_files(self) -> None:
+        recorded_files = list(self.tables)
+        for preparation in self.preparations.values():
+            recorded_files += _graph_files(preparation)
+        recorded_paths = {self.path_of(file) for file in recorded_files}
+        folder = self.path_of(PREPARED)
+        for path in set(folder.iterdir()) - recorded_paths:
             path.unlink()
-        if not recorded:
-            self.path_of(PREPARED).rmdir()
+        if not recorded_paths:
+            folder.rmdir()
 
-    def _add_table(self, contents: bytes) -> str:
-        tie = msgspec.json.decode(contents)["model_sha256"]
-        name = f"{_table_prefix(tie)}{hashlib.sha256(contents).hexdigest()[:12]}.json"
-        self.path_of(name).write_bytes(contents)
-        self.make_latest(name)
-        return name
+    def _write_table(self, contents: bytes) -> str:
+        fingerprint = msgspec.json.decode(contents)["model_sha256"]
+        contents_hash = hashlib.sha256(contents).hexdigest()[:_HASH_DIGITS]
+        table_file = f"{_table_prefix(fingerprint)}{contents_hash}.json"
+        self.path_of(table_file).write_bytes(contents)
+        self.make_latest(table_file)
+        return table_file
 
 
-def _table_prefix(tie: str) -> str:
-    return f"{PREPARED}/table-{tie[:12]}-"
+def _graph_files(preparation: Preparation) -> list[str]:
+    """A graph that was refused has a record, but no file."""
+    return [graph.file for graph in preparation.graphs if not graph.refusal]
+
+
+def _table_prefix(fingerprint: str) -> str:
+    return f"{PREPARED}/table-{fingerprint[:_HASH_DIGITS]}-"

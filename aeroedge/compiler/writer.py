@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from aeroedge.compiler.int8.table import CalibrationTable
 from aeroedge.compiler.prepare import Preparer
 from aeroedge.compiler.targets.base import Compiled, Target
 from aeroedge.core.files import sha256_of, to_json
@@ -27,19 +28,21 @@ from aeroedge.core.prepared import PreparedGraph
 from aeroedge.core.version import VERSION
 from aeroedge.runtime import machine
 
-_AS_DENSE = {MODEL: DENSE_MODEL, PLAN: DENSE_PLAN, BLOB: DENSE_BLOB}
-_PACKAGES = ("onnx", "onnxsim", "onnxruntime", "onnxruntime-gpu", "openvino", "cuda-bindings")
+_DENSE_FILE_NAMES = {MODEL: DENSE_MODEL, PLAN: DENSE_PLAN, BLOB: DENSE_BLOB}
+_RECORDED_PACKAGES = ("onnx", "onnxsim", "onnxruntime", "onnxruntime-gpu", "openvino", "cuda-bindings")
 
 
 def write_candidate(
     path: Path, preparer: Preparer, graph: PreparedGraph, target: Target, compiled: Compiled, dense: EngineFolder | None
 ) -> EngineFolder:
-    """`dense` is the engine that finishes the frames that overflow a sparse head."""
+    """Write an engine folder at `path`. With a sparse head, `dense` is the engine for frames that overflow it."""
     shutil.copyfile(preparer.path_of(graph), path / MODEL)
-    for name, dense_name in _AS_DENSE.items():
+    for name, dense_name in _DENSE_FILE_NAMES.items():
         if dense and name in dense.manifest.sha256:
             shutil.copyfile(dense.path / name, path / dense_name)
-    source, table, preparation = preparer.source, preparer.evidence.table, preparer.preparation
+    source = preparer.source
+    table = preparer.data.table
+    preparation = preparer.preparation
     manifest = Manifest(
         name=path.name,
         model_sha256=source.sha256,
@@ -59,7 +62,7 @@ def write_candidate(
         borders=graph.borders,
         fp32_for_range=graph.fp32_for_range,
         calibration_frames=table.frames if table else None,
-        calibration_method=table.method + ", fine-tuned" * bool(table.tuned) if table else None,
+        calibration_method=_method_title(table) if table else None,
         check=graph.check,
         gate=graph.gate,
         reshaped_from_hw=source.reshaped_from_hw,
@@ -68,23 +71,28 @@ def write_candidate(
         source_contract=source.imported.contract,
         dense_contract=dense.manifest.contract if dense else None,
     )
-    return sealed(EngineFolder(path, manifest), compiled.files)
+    return write_manifest(EngineFolder(path, manifest), compiled.files)
 
 
-def sealed(folder: EngineFolder, files: Mapping[str, bytes], **fields: Any) -> EngineFolder:
-    """Add `files`, and write a manifest that has `fields` and the hash of everything in the folder."""
-    for name, contents in files.items():
+def _method_title(table: CalibrationTable) -> str:
+    return f"{table.method}, fine-tuned" if table.tuned else table.method
+
+
+def write_manifest(folder: EngineFolder, new_files: Mapping[str, bytes], **fields: Any) -> EngineFolder:
+    """Write `new_files`, then the manifest with `fields` changed and with the hash of every file in the folder."""
+    for name, contents in new_files.items():
         (folder.path / name).write_bytes(contents)
-    paths = sorted(path for path in folder.path.rglob("*") if path.is_file() and path != folder.path / MANIFEST)
+    manifest_path = folder.path / MANIFEST
+    paths = sorted(path for path in folder.path.rglob("*") if path.is_file() and path != manifest_path)
     sha256 = {path.relative_to(folder.path).as_posix(): sha256_of(path) for path in paths}
     manifest = msgspec.structs.replace(folder.manifest, sha256=sha256, **fields)
-    (folder.path / MANIFEST).write_bytes(to_json(manifest))
+    manifest_path.write_bytes(to_json(manifest))
     return EngineFolder(folder.path, manifest)
 
 
 def _versions() -> dict[str, str]:
     versions = {"aeroedge": VERSION}
-    for package in _PACKAGES:
+    for package in _RECORDED_PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions

@@ -79,7 +79,7 @@ def test_the_method_with_the_least_output_error_is_taken_unless_one_is_named(onn
     assert len(set(table.errors.values())) == 3 and table.errors[table.method] == min(table.errors.values())
     named = build_engine(onnx_file, "engine", precision="int8", calibration=frames_folder, method="entropy")
     assert named.manifest.calibration_method == "entropy"
-    with pytest.raises(InputError, match="--method is mse, but the table's ranges are by entropy"):
+    with pytest.raises(InputError, match="`method` is mse, but the table's ranges are by entropy"):
         build_engine("engine", precision="int8", method="mse")
     with pytest.raises(InputError, match="Unknown method 'max'"):
         calibrate(onnx_file, frames_folder, "max.json", method="max")

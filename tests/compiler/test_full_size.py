@@ -1,4 +1,4 @@
-"""--size full and --tile: the size that is chosen, and engines that are judged as they will be used."""
+"""--size full and --tile: the size that is chosen, and engines that are measured as they will be used."""
 
 import itertools
 from math import prod
@@ -31,13 +31,13 @@ def test_the_fewest_tiles_that_cover_the_frame_are_chosen(onnx_file):
     for *frame_hw, overlap_px in np.random.default_rng(0).integers((100, 100, 32), (9000, 9000, 257), (12, 3)).tolist():
         tile_hw = full_size.at_full_size(source, tuple(frame_hw), overlap_px).size_hw
         passes = len(Tiling(tile_hw, overlap_px).regions(tuple(frame_hw)))
-        assert prod(tile_hw) <= full_size.MOST_PIXELS and passes * prod(tile_hw) < 1.7 * prod(frame_hw)
+        assert prod(tile_hw) <= full_size.MAX_INPUT_PIXELS and passes * prod(tile_hw) < 1.7 * prod(frame_hw)
 
 
 def test_attention_that_would_outgrow_the_rest_makes_the_tiles_smaller(shared, monkeypatch):
     source = load_source(shared / "models/yolo26n-coco.onnx", None, None, silent)
     assert full_size.at_full_size(source, (1080, 1920), 64).size_hw == (1088, 1920)
-    monkeypatch.setattr(full_size, "_MOST_ATTENTION_SHARE", 0.08)
+    monkeypatch.setattr(full_size, "_MAX_ATTENTION_SHARE", 0.08)
     assert full_size.at_full_size(source, (1080, 1920), 64).size_hw == (1088, 992)
 
 
@@ -92,7 +92,7 @@ def test_the_overlap_follows_the_labelled_objects():
 
 
 def test_a_full_size_folder_tiles_by_itself_until_it_is_given_another_size(onnx_file, val, monkeypatch):
-    monkeypatch.setattr(full_size, "MOST_PIXELS", 192 * 192)
+    monkeypatch.setattr(full_size, "MAX_INPUT_PIXELS", 192 * 192)
     folder = build_engine(onnx_file, options=FULL, val=val, precision="fp16", head="dense")
     assert folder.manifest.contract.input.size_hw == (192, 192) and folder.manifest.gate.frames.endswith("in tiles")
     assert evaluate(folder.path, val).map50_95 == pytest.approx(folder.manifest.preparations[0].float_map50_95, rel=0.1)
@@ -133,7 +133,7 @@ def test_calibration_for_tiles_sees_the_frames_own_pixels(frames_folder):
         ({"options": FULL}, "needs the camera's size"),
         ({"options": FULL, "fps": 30}, "do not shrink it"),
         ({"tile": True, "sizes": [128]}, "do not shrink it"),
-        ({"options": FULL, "tile": True}, "Leave --tile out"),
+        ({"options": FULL, "tile": True}, "Leave `tile` out"),
         ({"options": ModelOptions(full_size=True, long_side=64)}, "Give one of the three"),
         ({"options": ModelOptions(full_size=True, frame_hw=(40000, 9))}, "from 1 to 32768"),
         ({"options": ModelOptions(full_size=True, frame_hw=(0, 9))}, "under one pixel|from 1 to"),
@@ -146,7 +146,7 @@ def test_what_contradicts_full_size_is_refused(onnx_file, asked, message):
 
 def test_a_model_of_fixed_size_is_sent_to_tile_and_other_commands_to_an_exact_size(onnx_file):
     fixed = ModelOptions(full_size=True, frame_hw=(1080, 1920), layout="xywh")
-    with pytest.raises(ModelError, match="use --tile"):
+    with pytest.raises(ModelError, match="use tile=True"):
         build_engine(models.save("custom.onnx", "custom"), options=fixed)
     with pytest.raises(InputError, match="is for build-engine"):
         export(onnx_file, "out.onnx", options=FULL)

@@ -74,7 +74,7 @@ def test_without_labels_a_fifth_of_the_objects_lost_is_a_failure(onnx_file):
 
 
 def test_a_float_model_that_finds_nothing_is_refused_and_preprocessing_is_named(val):
-    with pytest.raises(ModelError, match=r"finds next to nothing in the 8 labelled images.*--mean"):
+    with pytest.raises(ModelError, match=r"finds next to nothing in the 8 labelled images.*`mean`.*`class_map`"):
         build_engine(models.save("other.onnx", seed=5, score_bias=-12), val=val)
 
 

@@ -78,7 +78,7 @@ def test_auto_never_builds_int8_whose_loss_is_not_shown_to_be_small(
     gpu, play_tensorrt, onnx_file, frames_folder, val, monkeypatch, labelled
 ):
     trt = play_tensorrt("11")
-    monkeypatch.setattr(accuracy, "_FEWEST_FRAMES", 99)  # every gate is inconclusive
+    monkeypatch.setattr(accuracy, "_MIN_FRAMES", 99)  # every gate is inconclusive
     manifest = build_engine(onnx_file, calibration=frames_folder, val=val if labelled else None, head="dense").manifest
     assert (manifest.precision, len(trt.builds)) == ("fp16", 1)
     assert outcomes(manifest)["INT8, dense"].startswith("not shown to keep its accuracy")

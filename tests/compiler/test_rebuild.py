@@ -63,7 +63,7 @@ def test_another_model_is_not_built_over(onnx_file):
         Path(run).mkdir()
         models.save(f"{run}/best.onnx", seed=seed)
     first = build_engine("a/best.onnx").manifest
-    with pytest.raises(InputError, match=r"holds another model.*--replace"):
+    with pytest.raises(InputError, match=r"holds another model.*replace=True"):
         build_engine("b/best.onnx")
     assert inspect_engine("engines/best") == first
     build_engine("a/best.onnx", options=ModelOptions(size_hw=(96, 160), scale=0.004))

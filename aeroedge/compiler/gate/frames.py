@@ -1,4 +1,4 @@
-"""The frames that a build tries its engines on. Calibration sees none of them."""
+"""The frames on which a build measures its engines' accuracy. Calibration sees none of them."""
 
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,15 +24,24 @@ _STORED_FRAMES = 16  # kept in the engine folder if the user asks, to gate graph
 class GateFrames:
     """Either a labelled set, which is read as it is needed, or a few BGR images."""
 
-    described: str
+    description: str  # for messages and the manifest, such as "8 labelled images"
     labelled: Dataset | None = None
     unlabelled: Sequence[np.ndarray] = ()
-    classes: ClassMap | None = None  # goes with `labelled`
-    tiling: Tiling | None = None  # likewise: the engine will search such images in tiles
-    stored_at: Path | None = None
+    classes: ClassMap | None = None  # with `labelled`: how the model's classes map to the labels'
+    tiling: Tiling | None = None  # with `labelled`, if the engine will search such images in tiles
+    stored_at: Path | None = None  # the file, if they are an engine folder's check frames
+
+    @staticmethod
+    def from_folder(folder: EngineFolder) -> "GateFrames":
+        cv2 = require("cv2", "opencv")
+        path = folder.file(CHECK_FRAMES)
+        with np.load(path) as jpegs:
+            images = [cv2.imdecode(jpeg, cv2.IMREAD_COLOR) for jpeg in jpegs.values()]
+        return GateFrames(f"the folder's {len(images)} check frames", unlabelled=images, stored_at=path)
 
     @property
     def are_new(self) -> bool:
+        """Whether they were given to this build, and not kept from an earlier one."""
         return self.stored_at is None
 
     def __len__(self) -> int:
@@ -42,42 +51,40 @@ class GateFrames:
         return map(self._image, range(len(self)))
 
     def sample(self, count: int) -> Iterator[np.ndarray]:
-        """What single passes of the network would see."""
-        frames = (as_frame(self._image(position)) for position in spread(len(self), count))
-        return (frame.planes[0] for frame in (some_tiles(frames, self.tiling, 1) if self.tiling else frames))
-
-    def _image(self, position: int) -> np.ndarray:
-        return self.labelled.samples[position].read() if self.labelled else self.unlabelled[position]
+        """Up to `count` evenly spread BGR images, each for one pass of the network. With a tiling, they are tiles."""
+        frames: Iterator[Frame] = (as_frame(self._image(position)) for position in spread(len(self), count))
+        if self.tiling:
+            frames = random_tiles(frames, self.tiling, tiles_per_frame=1)
+        return (frame.planes[0] for frame in frames)
 
     def save(self, path: Path, spec: InputSpec) -> None:
-        if self.stored_at:  # as they are: JPEG loses a little each time
+        if self.stored_at:  # copied, since JPEG would lose a little each time
             shutil.copyfile(self.stored_at, path)
-        else:
-            images = shrunk(map(as_frame, self.sample(_STORED_FRAMES)), spec)
-            np.savez(path, *(require("cv2", "opencv").imencode(".jpg", image)[1] for image in images))
+            return
+        cv2 = require("cv2", "opencv")
+        frames = map(as_frame, self.sample(_STORED_FRAMES))
+        jpegs = [cv2.imencode(".jpg", image)[1] for image in resized_for_network(frames, spec)]
+        np.savez(path, *jpegs)
 
-    @staticmethod
-    def from_folder(folder: EngineFolder) -> "GateFrames":
-        path = folder.file(CHECK_FRAMES)
-        images = _read_frames(path)
-        return GateFrames(f"the folder's {len(images)} check frames", unlabelled=images, stored_at=path)
-
-
-def _read_frames(path: Path) -> list[np.ndarray]:
-    cv2 = require("cv2", "opencv")
-    with np.load(path) as stored:
-        return [cv2.imdecode(encoded, cv2.IMREAD_COLOR) for encoded in stored.values()]
+    def _image(self, position: int) -> np.ndarray:
+        if self.labelled:
+            return self.labelled.samples[position].read()
+        return self.unlabelled[position]
 
 
-def some_tiles(frames: Iterable[Frame], tiling: Tiling, most_each: int) -> Iterator[Frame]:
-    """From other places in each frame, and the same on every run."""
+def random_tiles(frames: Iterable[Frame], tiling: Tiling, tiles_per_frame: int) -> Iterator[Frame]:
+    """Up to that many tiles of each frame. Their places differ from frame to frame, and are the same on every run."""
     rng = np.random.default_rng(0)
     for frame in frames:
-        for region in rng.permutation(tiling.regions(host_size_hw(frame)))[:most_each].tolist():
+        regions = rng.permutation(tiling.regions(host_size_hw(frame)))
+        for region in regions[:tiles_per_frame].tolist():
             yield frame.cropped(*region)
 
 
-def shrunk(frames: Iterable[Frame], spec: InputSpec) -> Iterator[np.ndarray]:
-    """BGR, at the size at which the network sees them."""
+def resized_for_network(frames: Iterable[Frame], spec: InputSpec) -> Iterator[np.ndarray]:
+    """BGR images at the size at which the network sees them, without the letterbox's padding."""
     resize = RgbResizer()
-    return (np.dstack(resize(frame, spec.letterbox(host_size_hw(frame)).content_hw)[::-1]) for frame in frames)
+    for frame in frames:
+        content_hw = spec.letterbox(host_size_hw(frame)).content_hw
+        rgb_planes = resize(frame, content_hw)
+        yield np.dstack(rgb_planes[::-1])

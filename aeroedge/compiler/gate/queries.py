@@ -1,17 +1,25 @@
-"""Pairing the queries of two runs of one model. The least rounding changes their order, and swaps a few for others."""
+"""Matching the queries of two runs of one DETR-style model.
+
+The slightest rounding changes their order, and swaps a few for others, so they cannot be compared by position.
+"""
 
 import numpy as np
 
-_LEAST_SIDE_PX = 8
-_LOGIT_WEIGHT = 0.2  # beside a box's shift, in its own sides
+_MIN_BOX_SIZE_PX = 8
+_LOGIT_WEIGHT = 0.2  # a difference of 1 in the logit costs as much as a shift of this share of the box's size
 
 
 def nearest_queries(
-    logits: np.ndarray, distances: np.ndarray, wanted_logits: np.ndarray, wanted_distances: np.ndarray
+    logits: np.ndarray, distances: np.ndarray, expected_logits: np.ndarray, expected_distances: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each wanted query: the position of the one most like it, and how unlike they are. All are (rows, queries)."""
-    sides = np.maximum(wanted_distances.sum(axis=0) / 2, _LEAST_SIDE_PX)
+    """For each expected query: the index of the most similar one, and the cost of that match.
+
+    Logits are (classes, queries), and distances (4, queries).
+    """
+    box_sizes = np.maximum(expected_distances.sum(axis=0) / 2, _MIN_BOX_SIZE_PX)
     with np.errstate(invalid="ignore"):  # the caller reports what is not finite
-        shift = np.abs(wanted_distances[:, :, None] - distances[:, None]).sum(axis=0) / sides[:, None]
-        unlikeness = shift + _LOGIT_WEIGHT * np.abs(wanted_logits.max(axis=0)[:, None] - logits.max(axis=0))
-    return unlikeness.argmin(axis=1), unlikeness.min(axis=1)
+        # All three are (expected queries, queries).
+        shifts = np.abs(expected_distances[:, :, None] - distances[:, None]).sum(axis=0)
+        logit_gaps = np.abs(expected_logits.max(axis=0)[:, None] - logits.max(axis=0))
+        costs = shifts / box_sizes[:, None] + _LOGIT_WEIGHT * logit_gaps
+    return costs.argmin(axis=1), costs.min(axis=1)

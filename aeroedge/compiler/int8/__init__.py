@@ -1,1 +1,1 @@
-"""From frames to ranges, from ranges to layers, and from layers to Q/DQ nodes."""
+"""INT8 quantization: calibrating ranges on frames, choosing the layers, and inserting Q/DQ nodes."""

@@ -7,13 +7,13 @@ import msgspec
 from aeroedge.compiler import graphs
 from aeroedge.compiler.importing.options import ModelOptions
 from aeroedge.compiler.importing.source import Source, load_source
-from aeroedge.compiler.int8.activations import measure_activations
+from aeroedge.compiler.int8.activations import Activations, measure_activations
 from aeroedge.compiler.int8.entropy import BINS
 from aeroedge.compiler.int8.frames import CalibrationData
 from aeroedge.compiler.int8.layers import describe, quantizable
 from aeroedge.compiler.int8.ranges import METHODS
 from aeroedge.compiler.int8.sensitivity import ErrorMeter
-from aeroedge.compiler.int8.table import CACHE_SUFFIX, CalibrationTable, table_bytes, tie_of
+from aeroedge.compiler.int8.table import CACHE_SUFFIX, CalibrationTable, model_fingerprint, table_bytes
 from aeroedge.core.errors import InputError
 from aeroedge.core.files import whole_file
 from aeroedge.core.overwriting import TABLE, check_outputs
@@ -23,8 +23,9 @@ from aeroedge.video.sources.folders import files_under
 from aeroedge.video.sources.images import is_image
 from aeroedge.video.sources.opening import open_files
 
-_FEWEST_OBJECTS = 50  # over the busiest frames
-_CELLS_OF_AN_OBJECT = 4.5  # that a head which needs NMS fires
+_MIN_OBJECTS = 50  # in the busiest frames together. Fewer cannot show what clipping or a layer costs.
+_CELLS_PER_OBJECT = 4.5  # that are active, in a head that needs NMS
+_MILDEST_METHOD = "percentile"  # it clips least
 
 
 def calibrate(
@@ -54,8 +55,11 @@ def calibrate(
 def check_table_output(
     output: Path, model: str | Path, data: str | Path, weights: str | Path | None, replace: bool
 ) -> None:
-    pictures = files_under(Path(data)) if output.exists() and Path(data).is_dir() else []
-    check_outputs([(output, TABLE)], [model, data, weights, *filter(is_image, pictures)], replace)
+    """Refuse an `output` that is one of the inputs, or a file of the user's unless `replace` allows that."""
+    inputs = [model, data, weights]
+    if output.exists() and Path(data).is_dir():
+        inputs += [path for path in files_under(Path(data)) if is_image(path)]
+    check_outputs([(output, TABLE)], inputs, replace)
 
 
 def check_method(method: str) -> None:
@@ -71,44 +75,62 @@ def source_and_frames(
     max_frames: int,
     progress: Progress,
 ) -> tuple[Source, CalibrationData]:
-    source, footage = load_source(model, weights, options, progress), open_files(data)
-    has_shape = options and (options.size_hw or options.frame_hw)
-    if not (has_shape or Path(model).is_dir()):
-        source = source.shaped_like(source.common_frame_hw([footage]))
-    return source, CalibrationData(footage, Path(data), source.contract.input, max_frames)
+    """Load the model and open the frames. Unless its shape is already settled, the input takes that of the frames."""
+    source = load_source(model, weights, options, progress)
+    frames = open_files(data)
+    shape_is_given = options is not None and bool(options.size_hw or options.frame_hw)
+    is_engine_folder = Path(model).is_dir()
+    if not (shape_is_given or is_engine_folder):
+        source = source.shaped_like(source.common_frame_hw([frames]))
+    return source, CalibrationData(frames, Path(data), source.contract.input, max_frames)
 
 
 def measure_table(
     source: Source, data: CalibrationData, method: str, progress: Progress, as_cache: bool = False
 ) -> CalibrationTable:
-    """A cache has room for ranges alone, and TensorRT's own calibration wants one for every tensor."""
+    """Measure the ranges, and each layer's sensitivity. The method "auto" takes the one with the least output error.
+
+    TensorRT's cache format needs a range for every tensor, and has no room for sensitivities.
+    """
     graph = graphs.to_graph(source.model)
-    wanted = graphs.activations(graph) if as_cache else [node.inputs[0] for node in quantizable(graph)]
-    seen = measure_activations(graph, source.contract, wanted, data, progress)
-    tables = {
-        name: CalibrationTable(
-            method=name,
-            model_sha256=tie_of(source),
-            data_sha256=data.sha256,
-            frames=seen.frames,
-            ranges={key: seen.peaks[key] * cut(counts) / BINS for key, counts in seen.histograms.items()},
-            lows=seen.lows,
-            means={key: means.astype("<f4").tobytes() for key, means in seen.means.items()},
-            peaks=seen.peaks,
-            size_hw=source.contract.input.size_hw,
-            busiest_cells=seen.busiest_cells,
-        )
-        for name, cut in METHODS.items()
-        if method in ("auto", name)
-    }
-    meter = ErrorMeter(source, seen.busiest_frames)
-    nodes = [node for node in quantizable(meter.graph) if node.inputs[0].name in seen.histograms]
+    tensors = graphs.activations(graph) if as_cache else [node.inputs[0] for node in quantizable(graph)]
+    activations = measure_activations(graph, source.contract, tensors, data, progress)
+    methods = list(METHODS) if method == "auto" else [method]
+    tables = {name: _table_by_method(name, source, data, activations) for name in methods}
+
+    meter = ErrorMeter(source, activations.busiest_inputs)
+    nodes = [node for node in quantizable(meter.graph) if node.inputs[0].name in activations.histograms]
     errors = {name: meter.error(describe(nodes, table)) for name, table in tables.items()}
-    # Frames with few objects cannot show what clipping or a layer costs: clip least, and leave the layers unranked.
-    is_telling = seen.active_cells_in_them >= _FEWEST_OBJECTS * (
-        _CELLS_OF_AN_OBJECT if source.contract.head.needs_nms else 1
-    )
-    table = tables[min(errors, key=lambda name: errors[name] if is_telling else name != "percentile")]
-    ranks = is_telling and not as_cache
-    sensitivity = meter.rank(describe(nodes, table), errors[table.method], progress) if ranks else {}
+
+    has_enough_objects = _has_enough_objects(source, activations)
+    if method == "auto":
+        method = min(errors, key=lambda name: errors[name]) if has_enough_objects else _MILDEST_METHOD
+    table = tables[method]
+    sensitivity = {}
+    if has_enough_objects and not as_cache:
+        sensitivity = meter.error_by_layer(describe(nodes, table), errors[method], progress)
     return msgspec.structs.replace(table, errors=errors, sensitivity=sensitivity)
+
+
+def _table_by_method(method: str, source: Source, data: CalibrationData, activations: Activations) -> CalibrationTable:
+    ranges = {}
+    for name, histogram in activations.histograms.items():
+        kept_bins = METHODS[method](histogram)
+        ranges[name] = activations.peaks[name] * kept_bins / BINS
+    return CalibrationTable(
+        method=method,
+        model_sha256=model_fingerprint(source),
+        data_sha256=data.sha256,
+        frames=activations.frame_count,
+        ranges=ranges,
+        lows=activations.lows,
+        means={name: means.astype("<f4").tobytes() for name, means in activations.means.items()},
+        peaks=activations.peaks,
+        size_hw=source.contract.input.size_hw,
+        busiest_cells=activations.busiest_cells,
+    )
+
+
+def _has_enough_objects(source: Source, activations: Activations) -> bool:
+    cells_per_object = _CELLS_PER_OBJECT if source.contract.head.needs_nms else 1
+    return activations.active_cells_in_busiest >= _MIN_OBJECTS * cells_per_object

@@ -2,49 +2,66 @@
 
 from collections import Counter
 from collections.abc import Collection
-from math import prod
 
 import numpy as np
 
 from aeroedge.compiler import graphs
 from aeroedge.compiler.graphs import Graph, Node, multiply_adds
 from aeroedge.compiler.int8.borders import computed_inputs
-from aeroedge.compiler.int8.qdq import Int8Layer
-from aeroedge.compiler.int8.regions import choose_regions
+from aeroedge.compiler.int8.qdq import Int8Layer, TunedParameters
+from aeroedge.compiler.int8.regions import choose_regions, values_moved
 from aeroedge.compiler.int8.table import CalibrationTable
 from aeroedge.core.errors import InputError
 from aeroedge.core.prepared import Int8Style
 
-_STEM = 2  # convolutions
-# For OpenVINO, a layer returns to float if its share of the error is this many times its share of the time.
-_PRICE, _AGGRESSIVE_PRICE = 1.5, 8
-_LEAST_INT8_SHARE, _ALWAYS_RETURNABLE = 0.76, 0.05  # of the multiply-adds
-_UNSIGNED_WIDENING = 1.3  # past SiLU, unsigned INT8 has twice the steps, and some are best spent on range
-_COST_OF_A_VALUE = 32  # to read or write, in multiply-adds: thin layers wait for memory
+_STEM_CONVOLUTIONS = 2
+_UNSIGNED_WIDENING = 1.3  # after SiLU, unsigned INT8 has twice the steps, and some are best spent on range
 
-
-def quantizable(graph: Graph) -> list[Node]:
-    """Every learned convolution but the last layers, whose rounding would move scores and boxes directly, and gates.
-
-    A gate reads one pooled value a channel: it costs nothing, and its error would scale a whole map.
-    """
-    last = set(map(id, graphs.last_layers(graph)))
-    return [node for node in learned_convolutions(graph) if id(node) not in last and not _is_gate(node)]
+# For OpenVINO, a layer stays float if its share of the error is over this many times its share of the time.
+_ERROR_TO_TIME_LIMIT = {"layers": 1.5, "aggressive": 8}
+_MIN_INT8_SHARE = 0.76  # of the graph's multiply-adds: no layer stays float that would leave less in INT8,
+_MIN_FLOAT_BUDGET = 0.05  # except that sensitive layers may always have this share
+_COST_PER_VALUE = 32  # to read or write one, in multiply-adds: thin layers wait for memory
 
 
 def learned_convolutions(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op == "Conv" and graphs.is_learned(node)]
 
 
-def _is_gate(convolution: Node) -> bool:
-    return sum(side != 1 for side in convolution.inputs[0].shape or (0, 0)) <= 1
+def quantizable(graph: Graph) -> list[Node]:
+    """Every learned convolution except the last layers and the channel gates.
+
+    Rounding in a last layer would move scores and boxes directly. A channel gate, as in squeeze-and-excitation, reads
+    one pooled value a channel: it costs nothing, and its error would scale a whole feature map.
+    """
+    last_ids = _ids(graphs.last_layers(graph))
+    return [node for node in learned_convolutions(graph) if id(node) not in last_ids and not _is_channel_gate(node)]
+
+
+def _is_channel_gate(convolution: Node) -> bool:
+    shape = convolution.inputs[0].shape
+    if not shape:
+        return False
+    long_axes = [length for length in shape if length != 1]
+    return len(long_axes) <= 1
+
+
+def _stem(graph: Graph) -> list[Node]:
+    return learned_convolutions(graph)[:_STEM_CONVOLUTIONS]
 
 
 def between_stem_and_head(graph: Graph) -> list[Node]:
-    """Those that are safe unranked. The stem is the first two; the head, whatever feeds one last layer alone."""
-    last, stem = graphs.last_layers(graph), set(map(id, learned_convolutions(graph)[:_STEM]))
-    fed = Counter(key for layer in last for key in graphs.reach([layer], graphs.producers))
-    return [node for node in quantizable(graph) if id(node) not in stem and fed[id(node)] >= min(2, len(last))]
+    """The convolutions that are safe to quantize when no sensitivity was measured.
+
+    The stem is the first two. The head is whatever feeds only one of the last layers.
+    """
+    last_layers = graphs.last_layers(graph)
+    last_layers_fed: Counter[int] = Counter()  # by node id
+    for layer in last_layers:
+        last_layers_fed.update(graphs.reach([layer], graphs.producers).keys())
+    min_fed = min(2, len(last_layers))
+    stem_ids = _ids(_stem(graph))
+    return [node for node in quantizable(graph) if id(node) not in stem_ids and last_layers_fed[id(node)] >= min_fed]
 
 
 def attention_products(graph: Graph) -> list[Node]:
@@ -55,10 +72,10 @@ def in_attention(graph: Graph) -> list[Node]:
     """The convolutions that feed a product of two computed tensors, or read it, with no learned layer between."""
 
     def neighbours(node: Node) -> list[Node]:
-        return [*graphs.producers(node), *graphs.consumers(node)]
+        return graphs.producers(node) + graphs.consumers(node)
 
-    near = graphs.reach(attention_products(graph), neighbours, through=lambda node: not graphs.is_learned(node))
-    return [node for node in near.values() if node.op == "Conv"]
+    nearby = graphs.reach(attention_products(graph), neighbours, through=lambda node: not graphs.is_learned(node))
+    return [node for node in nearby.values() if node.op == "Conv"]
 
 
 def choose_layers(
@@ -69,63 +86,113 @@ def choose_layers(
     nodes = [node for node in nodes if node.name not in keep_float and node.inputs[0].name in table.ranges]
     if table.tuned:  # these layers were tuned to work together
         return tuple(node.name for node in nodes if node.name in table.tuned)
+
     if table.sensitivity:
         nodes = [node for node in nodes if node.name in table.sensitivity]
-    # A class branch has its largest values at objects, which are rare. So only labels show whether they are clipped.
-    for_boxes = graphs.reach(graph.outputs[1].inputs, graphs.producers)
-    if table.sensitivity and (style == "regions" or not labelled):
-        nodes = [node for node in nodes if id(node) in for_boxes]
+        # A class branch has its largest values at objects, which are rare. Only labels show whether they are clipped.
+        quantizes_class_branches = labelled and style != "regions"
+        if not quantizes_class_branches:
+            nodes = _feeding_the_boxes(graph, nodes)
+
     if style == "regions":
-        always_float = set(map(id, [*learned_convolutions(graph)[:_STEM], *in_attention(graph)]))
-        errors = {node.name: table.sensitivity.get(node.name, 0) for node in nodes if id(node) not in always_float}
-        chosen = choose_regions(graph, errors)
-        return tuple(node.name for node in nodes if node.name in chosen)
-    if table.sensitivity:
-        nodes = _less_sensitive(graph, nodes, table.sensitivity, _AGGRESSIVE_PRICE if style == "aggressive" else _PRICE)
+        nodes = _in_int8_regions(graph, nodes, table.sensitivity)
+    elif table.sensitivity:
+        nodes = _without_sensitive_layers(graph, nodes, table.sensitivity, _ERROR_TO_TIME_LIMIT[style])
     return tuple(node.name for node in nodes)
 
 
-def _less_sensitive(graph: Graph, nodes: list[Node], error_of: dict[str, float], price: float) -> list[Node]:
+def _feeding_the_boxes(graph: Graph, nodes: list[Node]) -> list[Node]:
+    distances = graph.outputs[1]
+    upstream = graphs.reach(distances.inputs, graphs.producers)
+    return [node for node in nodes if id(node) in upstream]
+
+
+def _in_int8_regions(graph: Graph, nodes: list[Node], sensitivity: dict[str, float]) -> list[Node]:
+    always_float_ids = _ids(_stem(graph) + in_attention(graph))
+    errors = {node.name: sensitivity.get(node.name, 0) for node in nodes if id(node) not in always_float_ids}
+    chosen = choose_regions(graph, errors)
+    return [node for node in nodes if node.name in chosen]
+
+
+def _without_sensitive_layers(
+    graph: Graph, nodes: list[Node], sensitivity: dict[str, float], error_to_time_limit: float
+) -> list[Node]:
+    """Leave out the layers with the most error for their time, worst first, while a budget of multiply-adds lasts."""
     work = {node.name: multiply_adds(node) for node in nodes}
-    cost = {x.name: work[x.name] + _COST_OF_A_VALUE * (_size(x.inputs[0]) + _size(x.outputs[0])) for x in nodes}
-    worth = price * sum(error_of[name] for name in cost) / max(sum(cost.values()), 1)
-    total = sum(map(multiply_adds, graph.nodes))
-    budget, returned = max(sum(work.values()) - _LEAST_INT8_SHARE * total, _ALWAYS_RETURNABLE * total), set()
-    for name in sorted(cost, key=lambda name: -error_of[name] / cost[name]):
-        if error_of[name] > worth * cost[name] and work[name] <= budget:
-            budget -= work[name]
-            returned.add(name)
-    return [node for node in nodes if node.name not in returned]
+    time = {node.name: work[node.name] + _COST_PER_VALUE * values_moved(node) for node in nodes}
+    total_error = sum(sensitivity[name] for name in time)
+    max_error_per_time = error_to_time_limit * total_error / max(sum(time.values()), 1)
+
+    graph_work = sum(map(multiply_adds, graph.nodes))
+    spare_work = sum(work.values()) - _MIN_INT8_SHARE * graph_work
+    float_budget = max(spare_work, _MIN_FLOAT_BUDGET * graph_work)
+    float_layers = set()
+    for name in sorted(time, key=lambda name: sensitivity[name] / time[name], reverse=True):
+        is_sensitive = sensitivity[name] > max_error_per_time * time[name]
+        if is_sensitive and work[name] <= float_budget:
+            float_budget -= work[name]
+            float_layers.add(name)
+    return [node for node in nodes if node.name not in float_layers]
 
 
 def describe(nodes: list[Node], table: CalibrationTable) -> dict[str, Int8Layer]:
-    layers = {}
-    for node in nodes:
-        name, (_, channels, *_), weights = node.inputs[0].name, node.inputs[0].shape, node.inputs[1].values
-        means, tuned = table.means.get(name), table.tuned.get(node.name)
-        limit = table.ranges[name]
-        low = max(table.lows.get(name, -limit), -limit)
-        high = min(limit * _UNSIGNED_WIDENING if low > -limit / 2 else limit, table.peaks.get(name, limit))
-        layers[node.name] = Int8Layer(
-            limit,
-            (low, high),
-            _array(means, "<f4", channels) if means else None,
-            (_array(tuned.weights, "<f2", weights.size), _array(tuned.biases, "<f4", len(weights))) if tuned else None,
+    """By layer name: what `with_int8` needs from the table to quantize these convolutions."""
+    return {
+        node.name: Int8Layer(
+            limit=table.ranges[node.inputs[0].name],
+            unsigned_range=_unsigned_range(node.inputs[0].name, table),
+            means=_input_means(node, table),
+            tuned=_tuned_parameters(node, table),
         )
-    return layers
+        for node in nodes
+    }
 
 
-def _array(stored: bytes, dtype: str, count: int) -> np.ndarray:
+def _unsigned_range(tensor_name: str, table: CalibrationTable) -> tuple[float, float]:
+    limit = table.ranges[tensor_name]
+    low = max(table.lows.get(tensor_name, -limit), -limit)
+    is_mostly_positive = low > -limit / 2
+    high = limit * _UNSIGNED_WIDENING if is_mostly_positive else limit
+    peak = table.peaks.get(tensor_name, limit)
+    return low, min(high, peak)
+
+
+def _input_means(convolution: Node, table: CalibrationTable) -> np.ndarray | None:
+    tensor = convolution.inputs[0]
+    stored = table.means.get(tensor.name)
+    if not stored:
+        return None
+    return _decode_array(stored, "<f4", count=tensor.shape[1])
+
+
+def _tuned_parameters(convolution: Node, table: CalibrationTable) -> TunedParameters | None:
+    stored = table.tuned.get(convolution.name)
+    if not stored:
+        return None
+    weights = convolution.inputs[1].values
+    return TunedParameters(
+        weights=_decode_array(stored.weights, "<f2", count=weights.size),
+        biases=_decode_array(stored.biases, "<f4", count=len(weights)),
+    )
+
+
+def _decode_array(stored: bytes, dtype: str, count: int) -> np.ndarray:
     if len(stored) != count * np.dtype(dtype).itemsize:
         raise InputError("The calibration table is damaged: an array does not fit its layer. Make the table again.")
     return np.frombuffer(stored, dtype)
 
 
 def int8_share(graph: Graph, layers: Collection[str]) -> float:
-    """Of all multiply-adds, attention's included."""
+    """These layers' share of all multiply-adds, attention's included."""
+    return work_share(graph, [node for node in graph.nodes if node.name in layers])
+
+
+def work_share(graph: Graph, nodes: list[Node]) -> float:
+    """These nodes' share of the graph's multiply-adds."""
     total = sum(map(multiply_adds, graph.nodes))
-    return sum(multiply_adds(node) for node in graph.nodes if node.name in layers) / max(total, 1)
+    return sum(map(multiply_adds, nodes)) / max(total, 1)
 
 
-def _size(tensor: graphs.Tensor) -> int:
-    return prod(tensor.shape)
+def _ids(nodes: list[Node]) -> set[int]:
+    """Nodes cannot be hashed."""
+    return {id(node) for node in nodes}

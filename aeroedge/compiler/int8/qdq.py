@@ -11,99 +11,146 @@ import onnx_graphsurgeon as gs
 
 from aeroedge.compiler import graphs
 from aeroedge.compiler.graphs import Graph, Node, Tensor, add_node
-from aeroedge.compiler.int8.borders import computed_inputs, is_residual_add, only_moves_values
+from aeroedge.compiler.int8.borders import commutes_with_quantization, computed_inputs, is_residual_add
 
-INT8_MAX, _UINT8_MAX = 127, 255
-_MOST_SAFE_LEVEL = 48  # the mean unsigned input past which 8-bit weights overflow AVX2's 16-bit sums of two products
+INT8_MAX = 127
+_INT7_MAX = 63
+_UINT8_MAX = 255
+_MAX_SAFE_MEAN_INPUT = 48  # as a uint8. Past it, 8-bit weights overflow AVX2's 16-bit sums of two products.
+
+
+class TunedParameters(NamedTuple):
+    """A convolution's parameters after fine-tuning."""
+
+    weights: np.ndarray  # flat, in the INT8 steps of the model's own weights
+    biases: np.ndarray
 
 
 class Int8Layer(NamedTuple):
-    """What is known of a convolution's input."""
+    """What quantizing one convolution needs. The first three describe its input."""
 
-    limit: float  # the |value| past which it is clipped
-    unsigned_range: tuple[float, float]
-    means: np.ndarray | None = None  # by channel
-    tuned: tuple[np.ndarray, np.ndarray] | None = None  # weights as INT8 steps, and biases, from fine-tuning
+    limit: float  # the |value| past which signed INT8 clips it
+    unsigned_range: tuple[float, float]  # the lowest and highest value that unsigned INT8 covers
+    means: np.ndarray | None = None  # (channels,)
+    tuned: TunedParameters | None = None
+
+
+class _Quantization(NamedTuple):
+    """Scalars for an activation; one of each per output channel for weights."""
+
+    scale: np.ndarray
+    zero_point: np.ndarray
 
 
 def with_int8(graph: Graph, layers: Mapping[str, Int8Layer], unsigned: bool = False) -> Graph:
     """A copy in which the convolutions named in `layers` are quantized."""
     graph = graph.copy()
     convolutions = [node for node in graph.nodes if node.name in layers]
-    fused_adds = _adds_after(convolutions)
-    for tensors in sharing_a_scale(convolutions, layers):
-        readers = [node for node in convolutions if node.inputs[0].name in tensors]
-        scale, zero = _activation_scale([layers[node.name] for node in readers], unsigned)
+    fused_add_ids = _fused_add_ids(convolutions)
+    for group in sharing_a_scale(convolutions, layers):
+        readers = [node for node in convolutions if node.inputs[0].name in group]
+        quantization = _activation_quantization([layers[node.name] for node in readers], unsigned)
         for node in readers:
-            means = layers[node.name].means
-            level = int(zero) + (means.mean() / scale if means is not None else INT8_MAX)
-            overflows = unsigned and level > _MOST_SAFE_LEVEL and node.inputs[1].shape[1] > 1
-            _quantize_weights(graph, node, layers[node.name], INT8_MAX // 2 if overflows else INT8_MAX)
-        # TensorRT wants a pair after each join too. OpenVINO carries INT8 through, and would quantize again.
-        for tensor in [one for one in tensors.values() if not (unsigned and _moved_into(one, layers))]:
-            takers = [node for node in tensor.outputs if _takes_int8(node, tensors, layers)]
-            takers += [node for node in tensor.outputs if node.op == "Add" and (unsigned or id(node) in fused_adds)]
-            paired = _pair(graph, tensor, scale, zero)
-            for node in takers:
-                node.inputs = [paired if given is tensor else given for given in node.inputs]
+            layer = layers[node.name]
+            needs_7_bits = unsigned and _may_overflow_avx2(node, layer, quantization)
+            _quantize_weights(graph, node, layer, steps=_INT7_MAX if needs_7_bits else INT8_MAX)
+
+        tensors = list(group.values())
+        if unsigned:  # TensorRT wants Q/DQ after a Concat too. OpenVINO carries INT8 through, and would quantize again.
+            tensors = [tensor for tensor in tensors if not _copied_from(tensor, layers)]
+        for tensor in tensors:
+            consumers = [node for node in tensor.outputs if _reads_int8(node, group, layers)]
+            adds = [node for node in tensor.outputs if node.op == "Add"]
+            consumers += [node for node in adds if unsigned or id(node) in fused_add_ids]
+            dequantized = _add_qdq(graph, tensor, quantization)
+            for node in consumers:
+                node.inputs = [dequantized if given is tensor else given for given in node.inputs]
     return graph
 
 
 def sharing_a_scale(convolutions: list[Node], layers: Mapping[str, Int8Layer]) -> list[dict[str, Tensor]]:
-    """The convolutions' inputs, each with all that is joined, pooled or upsampled into it."""
+    """Groups of tensors, by name: a convolution's input, with all that is concatenated, pooled or upsampled into it."""
     groups: list[dict[str, Tensor]] = []
     for node in convolutions:
-        tensors = [node.inputs[0]]
-        for tensor in tensors:
-            tensors += _moved_into(tensor, layers)
-        group = {tensor.name: tensor for tensor in tensors}
-        for other in [other for other in groups if other.keys() & group.keys()]:
-            groups = [one for one in groups if one is not other]
+        group = _with_its_sources(node.inputs[0], layers)
+        overlapping = [other for other in groups if other.keys() & group.keys()]
+        groups = [other for other in groups if not other.keys() & group.keys()]
+        for other in overlapping:
             group |= other
         groups.append(group)
     return groups
 
 
-def _moved_into(tensor: Tensor, layers: Mapping[str, Int8Layer]) -> list[Tensor]:
-    """The tensors whose values this one only repeats. None, if a float layer needs those values unrounded."""
-    if not tensor.inputs or any(graphs.is_learned(node) and node.name not in layers for node in tensor.outputs):
+def _with_its_sources(tensor: Tensor, layers: Mapping[str, Int8Layer]) -> dict[str, Tensor]:
+    """This tensor and all that it is copied from, however indirectly. The nearest come first."""
+    found = {}
+    pending = [tensor]
+    while pending:
+        current = pending.pop(0)
+        found[current.name] = current
+        pending += _copied_from(current, layers)
+    return found
+
+
+def _copied_from(tensor: Tensor, layers: Mapping[str, Int8Layer]) -> list[Tensor]:
+    """The tensors whose values this one only repeats. Empty if a float layer needs those values unrounded."""
+    is_graph_input = not tensor.inputs
+    feeds_float_layer = any(graphs.is_learned(node) and node.name not in layers for node in tensor.outputs)
+    if is_graph_input or feeds_float_layer:
         return []
-    node = tensor.inputs[0]
-    return computed_inputs(node) if only_moves_values(node) else []
+    producer = tensor.inputs[0]
+    return computed_inputs(producer) if commutes_with_quantization(producer) else []
 
 
-def _takes_int8(node: Node, group: Mapping[str, Tensor], layers: Mapping[str, Int8Layer]) -> bool:
+def _reads_int8(node: Node, group: Mapping[str, Tensor], layers: Mapping[str, Int8Layer]) -> bool:
+    """Whether it is an INT8 convolution, or copies its input into another tensor of this group."""
     if node.name in layers:
         return True
     output = node.outputs[0]
-    return output.name in group and bool(_moved_into(output, layers))
+    return output.name in group and bool(_copied_from(output, layers))
 
 
-def _adds_after(convolutions: list[Node]) -> set[int]:
+def _fused_add_ids(convolutions: list[Node]) -> set[int]:
     """The ids of the residual Adds that fuse into these convolutions, if they take their skip input in INT8.
 
     Any other Add keeps float inputs. It would gain nothing, and TensorRT 10.16 fails on an Orin to build a
     DequantizeLinear that feeds a lone pointwise layer.
     """
     following = graphs.reach(convolutions, graphs.consumers, through=graphs.is_activation)
-    return {key for key, node in following.items() if is_residual_add(node)}
+    return {node_id for node_id, node in following.items() if is_residual_add(node)}
 
 
-def _activation_scale(layers: list[Int8Layer], unsigned: bool) -> tuple[np.ndarray, np.ndarray]:
+def _activation_quantization(layers: list[Int8Layer], unsigned: bool) -> _Quantization:
+    """One scale and zero point that cover the inputs of all these layers."""
     if not unsigned:
-        return _scale(max(layer.limit for layer in layers) / INT8_MAX), np.zeros((), np.int8)
-    ends = [0, *(end for layer in layers for end in layer.unsigned_range)]
-    low, scale = min(ends), _scale((max(ends) - min(ends)) / (_UINT8_MAX - 1))
-    return scale, np.array(np.ceil(-low / scale), np.uint8)
+        limit = max(layer.limit for layer in layers)
+        return _Quantization(_fp16_scale(limit / INT8_MAX), np.zeros((), np.int8))
+    bounds = [0.0]  # zero must be in the range
+    for layer in layers:
+        bounds += layer.unsigned_range
+    low = min(bounds)
+    high = max(bounds)
+    scale = _fp16_scale((high - low) / (_UINT8_MAX - 1))  # one step is spare, since the zero point is rounded up
+    return _Quantization(scale, np.array(np.ceil(-low / scale), np.uint8))
+
+
+def _may_overflow_avx2(convolution: Node, layer: Int8Layer, quantization: _Quantization) -> bool:
+    """With unsigned inputs. An input whose mean is unknown is taken to be large."""
+    mean_steps = INT8_MAX if layer.means is None else layer.means.mean() / quantization.scale
+    mean_input = int(quantization.zero_point) + mean_steps
+    is_depthwise = convolution.inputs[1].shape[1] == 1
+    return bool(mean_input > _MAX_SAFE_MEAN_INPUT) and not is_depthwise
 
 
 def weight_scales(weights: np.ndarray, steps: int = INT8_MAX) -> np.ndarray:
-    """(output channels, 1, ...)"""
-    return _scale(np.abs(weights).max(axis=tuple(range(1, weights.ndim)), keepdims=True).astype(np.float64) / steps)
+    """One scale for each output channel, shaped (output channels, 1, ...) to broadcast against `weights`."""
+    other_axes = tuple(range(1, weights.ndim))
+    peaks = np.abs(weights).max(axis=other_axes, keepdims=True)
+    return _fp16_scale(peaks.astype(np.float64) / steps)
 
 
 def parameter_names(layer: str) -> tuple[str, str]:
-    """Of a quantized layer's weights and biases."""
+    """The tensor names of a quantized layer's weights and biases."""
     return f"{layer}/int8", f"{layer}/int8/bias"
 
 
@@ -112,42 +159,72 @@ def scale_name(tensor: str) -> str:
 
 
 def bias_of(node: Node) -> np.ndarray:
-    return node.inputs[2].values if len(node.inputs) > 2 else np.zeros(len(node.inputs[1].values), np.float32)
+    """A convolution's biases, or zeros if it has none."""
+    if len(node.inputs) > 2:
+        return node.inputs[2].values
+    output_channels = len(node.inputs[1].values)
+    return np.zeros(output_channels, np.float32)
 
 
 def _quantize_weights(graph: Graph, node: Node, layer: Int8Layer, steps: int) -> None:
-    exact = node.inputs[1].values
-    scale, (weights_name, bias_name) = weight_scales(exact, steps), parameter_names(node.name)
+    """Round a convolution's weights to `steps` steps each side of zero, and put Q/DQ on them."""
+    weights = node.inputs[1].values
     bias = bias_of(node)
+    scales = weight_scales(weights, steps)
     if layer.tuned:
-        exact, bias = layer.tuned[0].reshape(exact.shape) * weight_scales(exact), layer.tuned[1]
-    weights = np.clip(balanced_rounding(exact / scale), -steps, steps) * scale
-    if layer.means is not None:  # what the rounding adds to each output on average comes off its bias
-        drift = (weights - exact).reshape(node.attrs.get("group", 1), -1, exact.shape[1], exact[0, 0].size).sum(axis=3)
-        bias = bias - (drift @ layer.means.reshape(len(drift), -1, 1)).ravel()
-    rounded = _pair(graph, gs.Constant(weights_name, weights), scale.ravel(), np.zeros(len(scale), np.int8))
-    node.inputs = [node.inputs[0], rounded, gs.Constant(bias_name, bias.astype(np.float32))]
+        weights = layer.tuned.weights.reshape(weights.shape) * weight_scales(weights)
+        bias = layer.tuned.biases
+    rounded = np.clip(balanced_rounding(weights / scales), -steps, steps) * scales
+    if layer.means is not None:  # bias correction
+        bias = bias - _mean_output_shift(rounded - weights, layer.means, groups=node.attrs.get("group", 1))
+
+    weights_name, bias_name = parameter_names(node.name)
+    quantization = _Quantization(scales.ravel(), np.zeros(len(scales), np.int8))
+    dequantized = _add_qdq(graph, gs.Constant(weights_name, rounded), quantization)
+    node.inputs = [node.inputs[0], dequantized, gs.Constant(bias_name, bias.astype(np.float32))]
+
+
+def _mean_output_shift(weight_errors: np.ndarray, input_means: np.ndarray, groups: int) -> np.ndarray:
+    """(output channels,): what these errors in a convolution's weights add to its output, on average."""
+    inputs_per_group = weight_errors.shape[1]
+    taps = weight_errors[0, 0].size
+    # (groups, outputs per group, inputs per group)
+    kernel_errors = weight_errors.reshape(groups, -1, inputs_per_group, taps).sum(axis=3)
+    return (kernel_errors @ input_means.reshape(groups, -1, 1)).ravel()
 
 
 def balanced_rounding(values: np.ndarray) -> np.ndarray:
-    """Whole numbers whose errors cancel within each kernel, whose taps see much the same value (SQuant, Guo 2022)."""
-    kernels = values.reshape(*values.shape[:2], -1)
-    errors = kernels - np.rint(kernels)
-    owed = np.rint(errors.sum(axis=2, keepdims=True))
-    nearest_to_a_tie = np.argsort(-errors * np.sign(owed), axis=2).argsort(axis=2) < np.abs(owed)
-    return (np.rint(kernels) + np.sign(owed) * nearest_to_a_tie).reshape(values.shape)
+    """Round weights to whole numbers so that the errors within each kernel cancel (SQuant, Guo 2022).
+
+    A kernel's taps see much the same value, so the sum of their errors is what counts. Where that sum is n steps, the
+    n taps that were nearest to a tie are rounded the other way.
+    """
+    kernels = values.reshape(*values.shape[:2], -1)  # (outputs, inputs, taps)
+    nearest = np.rint(kernels)
+    errors = kernels - nearest
+    excess_steps = np.rint(errors.sum(axis=2, keepdims=True))
+    direction = np.sign(excess_steps)
+    rank = np.argsort(-errors * direction, axis=2).argsort(axis=2)  # 0 for the tap that is nearest to a tie
+    is_flipped = rank < np.abs(excess_steps)
+    return (nearest + direction * is_flipped).reshape(values.shape)
 
 
-def _scale(step: float | np.ndarray) -> np.ndarray:
-    """Rounded up to a positive FP16 number, so that the FP16 and FP32 forms of a graph quantize alike."""
+def _fp16_scale(step: float | np.ndarray) -> np.ndarray:
+    """`step` rounded up to a positive FP16 number, so that the FP16 and FP32 forms of a graph quantize alike."""
     exact = np.asarray(step, np.float64)
-    half = exact.astype(np.float16)
-    return np.where((half < exact) | (half == 0), np.nextafter(half, np.float16(np.inf)), half).astype(np.float32)
+    nearest = exact.astype(np.float16)
+    next_up = np.nextafter(nearest, np.float16(np.inf))
+    is_too_small = (nearest < exact) | (nearest == 0)
+    return np.where(is_too_small, next_up, nearest).astype(np.float32)
 
 
-def _pair(graph: Graph, tensor: Tensor, scale: np.ndarray, zero: np.ndarray) -> Tensor:
+def _add_qdq(graph: Graph, tensor: Tensor, quantization: _Quantization) -> Tensor:
+    """Add a QuantizeLinear and a DequantizeLinear after `tensor`. Returns the dequantized tensor."""
     name = tensor.name
-    parameters = [gs.Constant(scale_name(name), scale), gs.Constant(f"{name}/zero", zero)]
-    axis = {"axis": 0} if scale.ndim else {}
-    quantized = add_node(graph, "QuantizeLinear", [tensor, *parameters], f"{name}/q", zero.dtype, **axis)
-    return add_node(graph, "DequantizeLinear", [quantized, *parameters], f"{name}/dq", **axis)
+    scale = gs.Constant(scale_name(name), quantization.scale)
+    zero_point = gs.Constant(f"{name}/zero", quantization.zero_point)
+    is_per_channel = quantization.scale.ndim > 0
+    attrs = {"axis": 0} if is_per_channel else {}
+    integer_dtype = quantization.zero_point.dtype
+    quantized = add_node(graph, "QuantizeLinear", [tensor, scale, zero_point], f"{name}/q", integer_dtype, **attrs)
+    return add_node(graph, "DequantizeLinear", [quantized, scale, zero_point], f"{name}/dq", **attrs)

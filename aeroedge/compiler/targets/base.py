@@ -14,26 +14,28 @@ Typing = Literal["strong", "weak"]
 
 
 class Compiled(NamedTuple):
-    """What goes beside a graph in its folder, and what the manifest says of that."""
+    """The files that a backend compiled from a graph, and what the manifest records of them."""
 
-    files: dict[str, bytes]
-    plan: Plan | None = None
-    blob_for: str | None = None
+    files: dict[str, bytes]  # by name
+    plan: Plan | None = None  # for TensorRT
+    blob_for: str | None = None  # for OpenVINO: the version and the CPU that can load its blob
 
 
 class Target:
-    """As it stands, a CPU backend that runs the graph itself."""
+    """A backend to build for. This base class is a CPU backend that runs the ONNX graph, with nothing to compile."""
 
     usual_precision: Precision = "fp32"
-    faster_precisions: tuple[Precision, ...] = ()  # ONNX Runtime and torch only simulate the lossy ones
-    int8_styles: tuple[Int8Style, ...] = ("regions",)
+    # Those that `auto` may also try. ONNX Runtime and torch have none: they only simulate the lossy ones.
+    faster_precisions: tuple[Precision, ...] = ()
+    int8_styles: tuple[Int8Style, ...] = ("regions",)  # the usual one first
     typings: tuple[Typing, ...] = ("strong",)  # the ways to compile one graph, best first
     gpu: Gpu | None = None
-    can_run = True
-    compares_engines = True
+    can_run = True  # whether its engines run on this machine
+    compares_engines = True  # whether several candidates are built and timed
 
     def __init__(self, backend: Backend, cpu_fallback: bool = False) -> None:
-        self.backend, self.cpu_fallback = backend, cpu_fallback
+        self.backend = backend
+        self.cpu_fallback = cpu_fallback  # a CPU backend was chosen only because this machine builds for no GPU
 
     @property
     def needs_plan_check(self) -> bool:
@@ -48,6 +50,6 @@ class Target:
         """The folder's network, loaded as the runtime loads it."""
         yield host_loader(self.backend, folder, folder.network)()
 
-    def finishing_files(self, folder: EngineFolder) -> dict[str, bytes]:
-        """What is worth making only for the engine that is kept."""
+    def final_files(self, folder: EngineFolder) -> dict[str, bytes]:
+        """Files, by name, that are worth making only for the engine that is kept."""
         return {}

@@ -7,6 +7,7 @@ from aeroedge.compiler.targets.cuda import CudaTarget
 from aeroedge.compiler.targets.openvino import OpenVinoTarget
 from aeroedge.compiler.targets.tensorrt import TensorRtTarget
 from aeroedge.core.errors import InputError
+from aeroedge.core.option_names import option
 from aeroedge.core.prepared import Request
 from aeroedge.core.progress import Progress
 from aeroedge.runtime import machine
@@ -28,7 +29,9 @@ def choose_targets(request: Request, has_recipe: bool, timing_cache: Path | None
     """The usual one first, then any that `auto` may find to be faster."""
     backend = request.backend
     if request.precision == "bf16" and not (backend == "openvino" and openvino.has_bf16()):
-        raise InputError("bf16 needs --backend openvino, and a CPU that has it. Use --precision auto.")
+        raise InputError(
+            f"bf16 needs {option('backend', 'openvino')}, and a CPU that has it. Use {option('precision', 'auto')}."
+        )
     if backend == "openvino":
         return [OpenVinoTarget()]
     if backend != "auto" and backend != "tensorrt":
@@ -36,14 +39,18 @@ def choose_targets(request: Request, has_recipe: bool, timing_cache: Path | None
 
     has_gpu = machine.has_nvidia_gpu()
     if backend == "auto" and not has_gpu:
-        tries_openvino = request.precision == "auto" and openvino.is_installed()
-        return [
-            Target("onnxruntime", cpu_fallback=True),
-            *([OpenVinoTarget(cpu_fallback=True)] if tries_openvino else []),
-        ]
+        return _cpu_fallbacks(request)
     has_tensorrt = has_library(has_gpu)
-    # A recipe is for a board that may be elsewhere. Without one, a GPU or a TensorRT is taken as a wish to build.
-    only_prepares = not (has_gpu and has_tensorrt) if has_recipe else not (has_gpu or has_tensorrt)
-    if backend == "tensorrt" and only_prepares:
+    # A recipe is for a board that may be elsewhere, so it compiles here only if it can. Without a recipe, either a GPU
+    # or TensorRT shows that the user means to compile here, and the lack of the other may then be an error.
+    compiles_here = (has_gpu and has_tensorrt) if has_recipe else (has_gpu or has_tensorrt)
+    if backend == "tensorrt" and not compiles_here:
         return [PreparingTarget()]
     return [TensorRtTarget(has_gpu, request.workspace_mb, timing_cache, progress)]
+
+
+def _cpu_fallbacks(request: Request) -> list[Target]:
+    targets = [Target("onnxruntime", cpu_fallback=True)]
+    if request.precision == "auto" and openvino.is_installed():
+        targets.append(OpenVinoTarget(cpu_fallback=True))
+    return targets

@@ -17,7 +17,8 @@ class CudaTarget(Target):
 
     def __init__(self, backend: Backend, has_gpu: bool = True) -> None:
         super().__init__(backend)
-        self.can_run = self.compares_engines = has_gpu
+        self.can_run = has_gpu
+        self.compares_engines = has_gpu
         if has_gpu:
             self._open_gpu()
 
@@ -28,10 +29,10 @@ class CudaTarget(Target):
 
         self.gpu = device.gpu
         with current(device.context), ExitStack() as owner:
-            # Without the kernels no engine runs, which is better known before minutes of building.
+            # Compile the pipeline's kernels now: if that fails, no engine can run, and building takes minutes.
             Program(owner, device)
-        if clock := floating_clock():
-            warn(f"{clock}, so this build may time its choices wrongly. First run: sudo jetson_clocks")
+        if clock_problem := floating_clock():
+            warn(f"{clock_problem}, so this build may time its choices wrongly. First run: sudo jetson_clocks")
 
     @contextmanager
     def network(self, folder: EngineFolder) -> Iterator[HostNetwork]:

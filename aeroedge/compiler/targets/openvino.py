@@ -16,5 +16,6 @@ class OpenVinoTarget(Target):
         self.faster_precisions = ("bf16", "int8") if openvino.has_bf16() else ("int8",)
 
     def compile(self, path: Path, graph: PreparedGraph, typing: Typing) -> Compiled:
-        blob = openvino.compile_blob(path.read_bytes(), graph.precision == "bf16")
+        is_bf16 = graph.precision == "bf16"
+        blob = openvino.compile_blob(path.read_bytes(), is_bf16)
         return Compiled({BLOB: blob}, blob_for=openvino.blob_target())

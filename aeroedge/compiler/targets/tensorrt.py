@@ -22,7 +22,8 @@ class TensorRtTarget(CudaTarget):
     def __init__(self, has_gpu: bool, workspace_mb: int, timing_cache: Path | None, progress: Progress) -> None:
         library = find_library(has_gpu)
         library.start_afresh()
-        super().__init__("tensorrt", has_gpu or not library.is_rtx)  # TensorRT-RTX alone builds without a GPU
+        # Only TensorRT-RTX builds without a GPU. For the others one is opened, which is an error if there is none.
+        super().__init__("tensorrt", has_gpu=has_gpu or not library.is_rtx)
         self.typings = ("strong", "weak") if library.has_weak_typing else ("strong",)
         timing_cache = timing_cache or default_timing_cache(library, self.gpu)
         self._builder = PlanBuilder(library, workspace_mb, timing_cache, progress)
@@ -30,9 +31,11 @@ class TensorRtTarget(CudaTarget):
     def compile(self, path: Path, graph: PreparedGraph, typing: Typing) -> Compiled:
         library = self._builder.library
         plan = Plan(library.name, library.version, typing, self._builder.workspace_mb)
-        return Compiled({PLAN: self._builder.build(path.read_bytes(), graph, typing)}, plan)
+        serialized = self._builder.build(path.read_bytes(), graph, typing)
+        return Compiled({PLAN: serialized}, plan)
 
-    def finishing_files(self, folder: EngineFolder) -> dict[str, bytes]:
+    def final_files(self, folder: EngineFolder) -> dict[str, bytes]:
+        """The layer report, and the kernels that TensorRT-RTX compiled for this GPU."""
         if not self.can_run:
             return {}
         from aeroedge.runtime.cuda.bare import bare_network
@@ -40,7 +43,8 @@ class TensorRtTarget(CudaTarget):
         try:
             with bare_network(folder) as bare:
                 assert isinstance(bare.network, TensorRtNetwork)
-                files = {LAYERS: to_json(report_layers(self._builder.library, bare.network, bare.run_uncaptured))}
+                report = report_layers(self._builder.library, bare.network, bare.run_uncaptured)
+                files = {LAYERS: to_json(report)}
                 if kernels := bare.network.compiled_kernels():
                     files[KERNEL_CACHE] = kernels
                 return files
