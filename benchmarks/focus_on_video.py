@@ -63,7 +63,7 @@ class LateTiles:
         self._steps.append(step)
         if number % self._every:
             self._present.advance(*step)
-            return self._present.shown(False, True)
+            return self._present.detections(False, True)
         if self._on_its_way:
             self._known.observe(self._on_its_way, self._tiles, True, forget_after_s=2)
         for earlier in self._steps:
@@ -72,7 +72,7 @@ class LateTiles:
         self._present.time_s = self._known.time_s
         self._on_its_way = merged
         self._steps = []
-        return self._present.shown(False, True)
+        return self._present.detections(False, True)
 
 
 class Record:

@@ -171,7 +171,7 @@ def gpu(request, monkeypatch):
         return
     from tests.support import libcuda, simulated_gpu
 
-    monkeypatch.setattr("aeroedge.compiler.compile._CALLS_ON_A_GPU", 1)  # its timings mean nothing
+    monkeypatch.setattr("aeroedge.compiler.compile._GPU_TIMING_CALLS", 1)  # its timings mean nothing
     simulated = libcuda.plug_in(simulated_gpu.SimulatedGpu(integrated=request.param == "integrated"))
     yield simulated
     gc.collect()

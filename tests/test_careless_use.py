@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from aeroedge import Detector, EngineError, InputError, ModelError, build_engine, detect, evaluate, open_source
-from aeroedge.compiler.importing import simplify
+from aeroedge.compiler.importing import onnx_file
 from aeroedge.core.files import sha256_of
 from aeroedge.video.outputs.ffmpeg_encoder import write_video
 from tests.support.disks import room_for
@@ -120,6 +120,6 @@ def test_an_engine_folder_reaches_nothing_outside_it(cpu_engine):
 
 def test_a_model_past_the_limit_is_refused_unread():
     with Path("big.onnx").open("wb") as file:
-        file.truncate(simplify.MAX_MODEL_BYTES + 10**6)
+        file.truncate(onnx_file.MAX_MODEL_BYTES + 10**6)
     with pytest.raises(ModelError, match="holds 1,001 MB, and the limit is 1,000"):
         build_engine("big.onnx")

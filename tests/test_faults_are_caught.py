@@ -20,7 +20,7 @@ FAULTS = {
         PIPELINE + "frames_that_change_size_and_content_give_the_cpus_boxes",
     ),
     "no wait for the producer": (
-        "runtime/cuda/intake.py",
+        "runtime/cuda/uploader.py",
         "call(cu.cuStreamWaitEvent, self._stream, self._event, 0)",
         "pass",
         PIPELINE + "each_new_gpu_frame_is_read_where_it_is_after_its_producer_has_finished",
@@ -51,8 +51,8 @@ FAULTS = {
     ),
     "a write past a buffer": (
         "runtime/cuda/graph.py",
-        "most_sorted * _KEY_BYTES",
-        "most_sorted * _KEY_BYTES - 4",
+        "max_candidates * _KEY_BYTES",
+        "max_candidates * _KEY_BYTES - 4",
         "runtime/cuda/test_program.py::test_no_kernel_reads_or_writes_out_of_bounds",
     ),
     "an FP16 overflow": (

@@ -14,11 +14,11 @@ from aeroedge.core.manifest import EngineFolder
 from aeroedge.runtime.backends.select import device_loader, open_device
 from aeroedge.runtime.cuda.driver import call, current, new_stream, new_waiter
 from aeroedge.runtime.cuda.graph import FrameGraph
-from aeroedge.runtime.cuda.intake import Intake
 from aeroedge.runtime.cuda.job import pack_job
 from aeroedge.runtime.cuda.memory import device_memory
 from aeroedge.runtime.cuda.program import Program
 from aeroedge.runtime.cuda.replay import Replay
+from aeroedge.runtime.cuda.uploader import FrameUploader
 from aeroedge.runtime.decode import DecodeOptions
 from aeroedge.runtime.detector import Detector
 
@@ -46,7 +46,7 @@ class GpuStages:
         self._stream = new_stream(buffers)
         self._graph = FrameGraph(buffers, device.context, self._stream, program, network, contract, options)
         self._wait = new_waiter(buffers, self._stream)
-        self._intake = Intake(buffers, device, self._stream)
+        self._uploader = FrameUploader(buffers, device, self._stream)
         self._replays = {
             name: Replay(buffers, self._stream, steps, network.capturable or name != "network")
             for name, steps in self._graph.stages.items()
@@ -72,7 +72,7 @@ class GpuStages:
         call(cu.cuEventRecord, next(events), self._stream)
         call(cu.cuStreamSynchronize, self._stream)
         content_height, _ = self._spec.letterbox(frame.size_hw).content_hw
-        views = self._intake.from_host(frame.planes, content_height)
+        views = self._uploader.from_host(frame.planes, content_height)
         self._graph.mailboxes.post(pack_job(self._spec, frame, views))
         for replay in self._replays.values():
             call(cu.cuEventRecord, next(events), self._stream)

@@ -12,7 +12,7 @@ from aeroedge.cli.output import err, out, print_json, print_table, progress_bars
 from aeroedge.core.errors import InputError
 
 if TYPE_CHECKING:
-    from aeroedge.training.run_folder import Point
+    from aeroedge.training.run_folder import HistoryPoint
     from aeroedge.training.train import TrainingRun
 
 
@@ -111,7 +111,7 @@ def _setting(text: str, with_own_flags: dict[str, Any]) -> tuple[str, str]:
     return name, value
 
 
-def _print_point(point: "Point") -> None:
+def _print_point(point: "HistoryPoint") -> None:
     """In a terminal the bar shows that the run is alive, so only validations are printed."""
     scores = "" if point.map50 is None else f"; mAP50 {point.map50:.1%}, mAP50-95 {point.map50_95:.1%}"
     if scores or not err.is_terminal:

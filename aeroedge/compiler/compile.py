@@ -27,8 +27,8 @@ from aeroedge.core.prepared import PreparedGraph, Request
 from aeroedge.core.progress import Progress
 
 # How many times each candidate is timed.
-_CALLS_ON_A_GPU = 50
-_CALLS_ON_A_CPU = 16
+_GPU_TIMING_CALLS = 50
+_CPU_TIMING_CALLS = 16
 _CALLS_PER_CPU_TURN = 4
 _BLANK_GREY = 128
 
@@ -223,7 +223,7 @@ class Compiler:
         if self._request.frame_hw and not self._request.tile:  # an engine for tiles is timed on one tile
             frame_hw = self._request.frame_hw
         blank = np.full((*frame_hw, 3), _BLANK_GREY, np.uint8)
-        calls = _CALLS_ON_A_GPU if manifest.gpu else _CALLS_ON_A_CPU
+        calls = _GPU_TIMING_CALLS if manifest.gpu else _CPU_TIMING_CALLS
         calls_per_turn = calls if manifest.gpu else _CALLS_PER_CPU_TURN
         latencies_ms = time_engines([folder.path for folder in folders], blank, calls, calls_per_turn)
         return [round(latency_ms, 3) for latency_ms in latencies_ms]

@@ -10,11 +10,11 @@ import onnx
 
 from aeroedge.compiler import graphs
 from aeroedge.compiler.heads.objectness import has_objectness
-from aeroedge.compiler.importing.options import metadata_of
+from aeroedge.compiler.importing.options import copy_metadata
 from aeroedge.compiler.importing.source import Source
 from aeroedge.compiler.int8.activations import measure_peaks
 from aeroedge.compiler.int8.borders import find_borders
-from aeroedge.compiler.int8.layers import choose_layers, describe, int8_share, learned_convolutions
+from aeroedge.compiler.int8.layers import choose_layers, int8_share, layer_quantization, learned_convolutions
 from aeroedge.compiler.int8.qdq import with_int8
 from aeroedge.compiler.int8.table import CalibrationTable
 from aeroedge.compiler.rewrites import sparse_head
@@ -84,7 +84,7 @@ class GraphMaker:
         dense_graph = graphs.to_graph(model)
         convolutions = learned_convolutions(dense_graph)
         int8_convolutions = [node for node in convolutions if node.name in int8_layers]
-        layers = describe(int8_convolutions, self._table) if self._table else {}
+        layers = layer_quantization(int8_convolutions, self._table) if self._table else {}
         fp16 = self._fp16_choices(dense_graph, contract) if kind.has_fp16 else None
 
         if kind.batch > 1:
@@ -101,7 +101,7 @@ class GraphMaker:
                 fp32_layers = fp32_layers | _sparse_layers_in_fp32(graph, fp16)
             model = to_float16(model, fp32_layers, fp16.fp16_io)
             contract = msgspec.structs.replace(contract, float16=fp16.fp16_io)
-        onnx.helper.set_model_props(model, metadata_of(self._source.model))
+        copy_metadata(self._source.model, model)
         onnx.checker.check_model(model, full_check=True)
 
         record = PreparedGraph(

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 
 from aeroedge.compiler import graphs
-from aeroedge.compiler.importing.simplify import read_onnx
+from aeroedge.compiler.importing.onnx_file import read_onnx
 from aeroedge.compiler.importing.source import Source
 from aeroedge.compiler.int8.layers import learned_convolutions
 from aeroedge.core.errors import EngineError, InputError, ModelError

@@ -26,7 +26,7 @@ _CANDIDATES_PER_DETECTION = 8  # with a head that needs NMS, 4 to 5 cells pass t
 _NMS_CHUNK = 512  # boxes at a time, which bounds the memory for pairs however crowded the frame is
 
 
-def check_share(name: str, value: float) -> None:
+def check_fraction(name: str, value: float) -> None:
     is_valid = isinstance(value, Real) and 0 <= value <= 1  # NaN fails the comparison
     if not is_valid:
         raise InputError(f"{name} is {value!r}. It must be a number from 0 to 1, such as 0.25.")
@@ -39,9 +39,9 @@ class DecodeOptions:
     max_detections: int
 
     def __post_init__(self) -> None:
-        check_share("confidence", self.confidence)
+        check_fraction("confidence", self.confidence)
         if self.iou is not None:
-            check_share("iou", self.iou)
+            check_fraction("iou", self.iou)
         count = self.max_detections
         is_in_range = isinstance(count, Real) and 1 <= count <= MAX_DETECTIONS_LIMIT
         if not is_in_range or count != int(count):

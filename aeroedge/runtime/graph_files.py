@@ -12,14 +12,14 @@ from aeroedge.core.manifest import EngineFolder
 _PATH_KEY = "location"  # in a tensor's external_data
 
 
-def external_places(message: Any) -> Iterator[str]:
+def external_data_paths(message: Any) -> Iterator[str]:
     """The paths that tensors name, anywhere in an ONNX protobuf message: subgraphs, attributes and functions too."""
     for field in message.DESCRIPTOR.fields:
         if field.name == "external_data":
             yield from (entry.value for entry in message.external_data if entry.key == _PATH_KEY)
         elif field.message_type:
             for child in _child_messages(message, field.name):
-                yield from external_places(child)
+                yield from external_data_paths(child)
 
 
 def _child_messages(message: Any, field_name: str) -> Iterable[Any]:
@@ -37,7 +37,7 @@ def stored_graph(folder: EngineFolder, name: str) -> bytes:
         return data
     import onnx
 
-    external_path = next(external_places(onnx.load_from_string(data)), None)
+    external_path = next(external_data_paths(onnx.load_from_string(data)), None)
     if external_path:
         raise EngineError(
             f"{folder.path / name} takes weights from {external_path}, but an engine's graph must hold its own. "

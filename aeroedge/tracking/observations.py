@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from aeroedge.core.detections import Detections
-from aeroedge.runtime.decode import check_share
+from aeroedge.runtime.decode import check_fraction
 from aeroedge.tracking.duplicates import find_fragments, find_overlaps, suppress_duplicates
 from aeroedge.tracking.tracks import Tracks
 
@@ -22,7 +22,7 @@ def checked_thresholds(confidence: float | Sequence[float]) -> np.ndarray:
     """The confidence thresholds as an array: one for all classes, or one for each."""
     thresholds = np.ravel(confidence)
     for threshold in thresholds.tolist():
-        check_share("confidence", threshold)
+        check_fraction("confidence", threshold)
     return np.maximum(thresholds, _MIN_THRESHOLD)
 
 

@@ -16,8 +16,8 @@ from aeroedge.compiler.int8.qdq import (
     Int8Layer,
     bias_of,
     parameter_names,
+    scale_groups,
     scale_name,
-    sharing_a_scale,
     weight_scales,
     with_int8,
 )
@@ -67,7 +67,7 @@ class Int8Student:
             )
             self._layers.append(parameters)
 
-        self._scale_groups = sharing_a_scale(nodes, layers)  # each holds the tensors that share one range
+        self._scale_groups = scale_groups(nodes, layers)  # each holds the tensors that share one range
         limits = []
         for group in self._scale_groups:
             limit = max(layers[node.name].limit for node in nodes if node.inputs[0].name in group)

@@ -17,9 +17,9 @@ from aeroedge.compiler.defaults import DEFAULT_TUNING_STEPS
 from aeroedge.compiler.graph_maker import GraphMaker
 from aeroedge.compiler.importing.options import ModelOptions
 from aeroedge.compiler.importing.source import Source
-from aeroedge.compiler.int8.calibration import check_method, check_table_output, measure_table, source_and_frames
+from aeroedge.compiler.int8.calibration import check_method, check_table_output, load_model_and_frames, measure_table
 from aeroedge.compiler.int8.frames import CalibrationData
-from aeroedge.compiler.int8.layers import describe
+from aeroedge.compiler.int8.layers import layer_quantization
 from aeroedge.compiler.int8.qdq import Int8Layer
 from aeroedge.compiler.int8.sensitivity import ErrorMeter
 from aeroedge.compiler.int8.table import CACHE_SUFFIX, CalibrationTable, table_bytes
@@ -56,8 +56,8 @@ def fine_tune(
     check_table_output(output, model, data, weights, replace)
     _check_arguments(model, data, output, method=method, steps=steps)
     with whole_file(output) as draft:
-        source, frames = source_and_frames(model, data, weights, options, max_frames, progress)
-        held_out = [images.copy() for images in itertools.islice(frames.inputs(held=True), _MAX_HELD_OUT_FRAMES)]
+        source, frames = load_model_and_frames(model, data, weights, options, max_frames, progress)
+        held_out = [images.copy() for images in itertools.islice(frames.inputs(held_out=True), _MAX_HELD_OUT_FRAMES)]
         if not held_out:
             raise InputError(f"{data} has too few frames to hold any out. Give a few hundred.")
         calibrated = measure_table(source, frames, method, progress)
@@ -95,7 +95,7 @@ def _int8_layers(source: Source, graph: graphs.Graph, table: CalibrationTable) -
     """The layers that a build with labelled frames would quantize, as the table describes them."""
     maker = GraphMaker(source, table, busiest_cells=())
     names = maker.int8_layers(GraphKind("int8", "regions"), labelled=True)
-    return describe([node for node in graph.nodes if node.name in names], table)
+    return layer_quantization([node for node in graph.nodes if node.name in names], table)
 
 
 def _repeated(frames: CalibrationData, device: torch.device) -> Iterator[Tensor]:

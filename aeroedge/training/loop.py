@@ -19,7 +19,7 @@ from aeroedge.models.detector import checkpoint_detector
 from aeroedge.training.batches import Batches, Phase, phases_of
 from aeroedge.training.distributed import World
 from aeroedge.training.learner import Learner
-from aeroedge.training.run_folder import BEST, LAST, MapScores, Point, RunState, save_state, write_history
+from aeroedge.training.run_folder import BEST, LAST, HistoryPoint, MapScores, RunState, save_state, write_history
 from aeroedge.training.settings import Settings
 
 SAVE_EVERY_S = 60
@@ -41,7 +41,7 @@ class Loop:
         folder: Path,
         state: RunState,
         progress: Progress,
-        on_point: Callable[[Point], None],
+        on_point: Callable[[HistoryPoint], None],
     ) -> None:
         self.learner = learner
         self._description = description
@@ -150,9 +150,9 @@ class Loop:
             f"Start again in a new folder, with a learning_rate below {self._settings.learning_rate:g}."
         )
 
-    def _record_point(self) -> Point:
+    def _record_point(self) -> HistoryPoint:
         box_sum, class_sum, distance_sum, steps = self._read_loss_sums()
-        point = Point(
+        point = HistoryPoint(
             epoch=round(self._epochs_done(), 3),
             elapsed_s=round(self._state.elapsed_s, 1),
             box_loss=round(box_sum / steps, _DECIMALS),
@@ -169,7 +169,7 @@ class Loop:
         save_state(self._folder, self._state, self.learner.state_tensors())
         self._saved_at_s = time.monotonic()
 
-    def _validate(self, point: Point) -> None:
+    def _validate(self, point: HistoryPoint) -> None:
         """Fill in the point's scores, and write the checkpoints and the curves."""
         best_before = self._best_map50_95()
         scores = self._score()

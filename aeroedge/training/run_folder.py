@@ -34,7 +34,7 @@ class MapScores(NamedTuple):
     map50_95: float
 
 
-class Point(msgspec.Struct):
+class HistoryPoint(msgspec.Struct):
     """A point of the curves. The losses are means since the point before; only a validation has the mAPs."""
 
     epoch: float
@@ -56,7 +56,7 @@ class RunState(msgspec.Struct, kw_only=True):
     recorded_at: float = 0  # `done` at the last point
     # Since the last point: the sum of each of LOSS_PARTS, and then the number of steps.
     loss_sums: list[float] = msgspec.field(default_factory=lambda: [0.0] * (len(LOSS_PARTS) + 1))
-    history: list[Point] = []
+    history: list[HistoryPoint] = []
     start_scores: MapScores | None = None  # of the checkpoint that is fine-tuned, before the first step
 
 
@@ -102,11 +102,11 @@ def save_state(folder: Path, state: RunState, tensors: Mapping[str, Tensor]) -> 
     write_tensors(folder / STATE, tensors, _HEADER_KEY, state)
 
 
-def write_history(folder: Path, history: list[Point]) -> None:
+def write_history(folder: Path, history: list[HistoryPoint]) -> None:
     """As a table and as curves."""
     with whole_file(folder / HISTORY) as draft, draft.open("w", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(Point.__struct_fields__)
+        writer.writerow(HistoryPoint.__struct_fields__)
         writer.writerows(msgspec.structs.astuple(point) for point in history)
 
     figure = Figure(figsize=(10, 4), layout="constrained")
@@ -117,7 +117,7 @@ def write_history(folder: Path, history: list[Point]) -> None:
         figure.savefig(draft, dpi=110)
 
 
-def _plot(axes: Axes, history: list[Point], title: str, fields: Sequence[str]) -> None:
+def _plot(axes: Axes, history: list[HistoryPoint], title: str, fields: Sequence[str]) -> None:
     for field in fields:
         points = [point for point in history if getattr(point, field) is not None]
         epochs = [point.epoch for point in points]

@@ -30,7 +30,7 @@ from aeroedge.training.distributed import World, join_world
 from aeroedge.training.learner import Learner
 from aeroedge.training.loop import Loop
 from aeroedge.training.process_settings import fast_process_settings
-from aeroedge.training.run_folder import BEST, LAST, MapScores, Point, RunState, load_state, locked
+from aeroedge.training.run_folder import BEST, LAST, HistoryPoint, MapScores, RunState, load_state, locked
 from aeroedge.training.settings import Settings, settings_for
 
 _MAX_SCENE_SIDE = 2048
@@ -42,7 +42,7 @@ _HASH_DIGITS = 16
 class TrainingRun:
     best: Path  # the checkpoint that scored the highest mAP50-95, the starting one included
     last: Path
-    history: list[Point]  # empty in all processes but the first
+    history: list[HistoryPoint]  # empty in all processes but the first
     start_scores: MapScores | None = None  # before fine-tuning
 
 
@@ -70,7 +70,7 @@ def train(
     device: str = "auto",
     progress: Progress = silent,
     on_note: Callable[[str], None] = lambda _: None,
-    on_point: Callable[[Point], None] = lambda _: None,
+    on_point: Callable[[HistoryPoint], None] = lambda _: None,
 ) -> TrainingRun:
     """Train an architecture from scratch, or fine-tune a checkpoint. The same call again resumes where it stopped.
 
@@ -150,7 +150,9 @@ def _announce(setup: _Setup, on_note: Callable[[str], None]) -> None:
         on_note(f"{setup.folder} has finished.")
 
 
-def _run(setup: _Setup, progress: Progress, on_note: Callable[[str], None], on_point: Callable[[Point], None]) -> None:
+def _run(
+    setup: _Setup, progress: Progress, on_note: Callable[[str], None], on_point: Callable[[HistoryPoint], None]
+) -> None:
     spec = InputSpec(setup.settings.size_hw, pad_color=CATALOG[setup.architecture.name].pad_color)
     description = Description(architecture=setup.architecture, class_names=setup.data.train.class_names, input=spec)
     loop = Loop(

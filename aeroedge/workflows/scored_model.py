@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from shlex import quote
@@ -13,7 +13,7 @@ from aeroedge.core.manifest import EngineFolder
 from aeroedge.core.option_names import option
 from aeroedge.core.prepared import Backend
 from aeroedge.core.progress import silent
-from aeroedge.evaluation.scores import FOR_SCORING, MOST_SCORED_IN_TILES, Detect
+from aeroedge.evaluation.scores import FOR_SCORING, FOR_SCORING_IN_TILES, Detect
 from aeroedge.models.catalog import BUNDLED, checkpoint_path
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.backends.select import host_network
@@ -62,7 +62,7 @@ def open_for_scoring(
 
 
 def _scoring(tile: bool) -> DecodeOptions:
-    return replace(FOR_SCORING, max_detections=MOST_SCORED_IN_TILES) if tile else FOR_SCORING
+    return FOR_SCORING_IN_TILES if tile else FOR_SCORING
 
 
 def _float_network(engine: str | Path) -> HostNetwork:

@@ -8,7 +8,7 @@ import pytest
 from aeroedge import InputError, calibrate
 from aeroedge.compiler import graphs
 from aeroedge.compiler.importing.source import load_source
-from aeroedge.compiler.int8.layers import choose_layers, describe, int8_share, quantizable
+from aeroedge.compiler.int8.layers import choose_layers, int8_share, layer_quantization, quantizable
 from aeroedge.compiler.int8.qdq import Int8Layer, balanced_rounding, with_int8
 from aeroedge.core.progress import silent
 from aeroedge.runtime.backends.select import host_network
@@ -35,7 +35,9 @@ def scales_into(node):
 
 @pytest.mark.parametrize("unsigned", [False, True])
 def test_a_join_shares_one_scale_and_a_residual_takes_its_skip_in_int8(graph, table, unsigned):
-    quantized = graphs.to_graph(graphs.to_model(with_int8(graph, describe(quantizable(graph), table), unsigned)))
+    quantized = graphs.to_graph(
+        graphs.to_model(with_int8(graph, layer_quantization(quantizable(graph), table), unsigned))
+    )
     resize, join = only(quantized, "Resize"), only(quantized, "Concat")
     assert len(scales_into(only(quantized, "Add"))) == 1
     assert len(scales_into(join)) == 2 - unsigned and len({*scales_into(join), *scales_into(resize)}) == 1
@@ -46,7 +48,7 @@ def test_a_join_shares_one_scale_and_a_residual_takes_its_skip_in_int8(graph, ta
 
 def test_a_float_layer_reads_no_rounded_value_through_a_join(graph, table):
     after_join = graphs.consumers(only(graph, "Concat"))[0]
-    layers = describe([node for node in quantizable(graph) if node is not after_join], table)
+    layers = layer_quantization([node for node in quantizable(graph) if node is not after_join], table)
     quantized = with_int8(graph, layers)
     assert not scales_into(only(quantized, "Concat")) and not scales_into(only(quantized, "Resize"))
 
@@ -104,11 +106,15 @@ def test_no_more_layers_return_than_leave_three_quarters_in_int8(graph, table):
 
 def test_a_table_with_a_cut_off_array_is_refused(graph, table):
     with pytest.raises(InputError, match="table is damaged"):
-        describe(quantizable(graph), msgspec.structs.replace(table, means={k: v[:-4] for k, v in table.means.items()}))
+        layer_quantization(
+            quantizable(graph), msgspec.structs.replace(table, means={k: v[:-4] for k, v in table.means.items()})
+        )
 
 
 def test_the_torch_backend_reads_zero_points(graph, table):
-    model = graphs.to_model(with_int8(graph, describe(quantizable(graph), table), unsigned=True)).SerializeToString()
+    model = graphs.to_model(
+        with_int8(graph, layer_quantization(quantizable(graph), table), unsigned=True)
+    ).SerializeToString()
     images = np.random.default_rng(0).random((1, 3, *models.SIZE_HW), np.float32)
     found, expected = (host_network(backend, model)(images)[0] for backend in ("torch", "onnxruntime"))
     assert np.median(np.abs(found - expected)) < 0.02 * expected.std()

@@ -11,18 +11,16 @@ from aeroedge.compiler.rewrites.sparse_head import count_active_cells
 from aeroedge.core.contract import Contract
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import ModelError
-from aeroedge.core.frame import as_frame
 from aeroedge.core.option_names import option
 from aeroedge.core.prepared import Gate, Measure
 from aeroedge.core.progress import Progress
 from aeroedge.evaluation.agreement import objects_kept, soft_agreement
 from aeroedge.evaluation.matching import Matches, match
-from aeroedge.evaluation.scores import FOR_SCORING, MOST_SCORED_IN_TILES, Ranking, score
+from aeroedge.evaluation.scores import FOR_SCORING, FOR_SCORING_IN_TILES, Ranking, score
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.backends.onnxruntime import cpu_network
-from aeroedge.runtime.cpu import CpuPipeline
+from aeroedge.runtime.cpu import host_detector
 from aeroedge.runtime.detector import DEFAULT_CONFIDENCE
-from aeroedge.runtime.tiles import Tiling, detect_in_tiles
 
 # The least share of the float model's figure that a graph must keep. docs/checks.md says how agreement's was set.
 LABELLED_LIMITS = {"mAP50-95": 0.99, "small-object mAP50-95": 0.97, f"recall at {DEFAULT_CONFIDENCE}": 0.95}
@@ -89,17 +87,15 @@ class AccuracyGate:
 
     def _detect(self, network: HostNetwork, contract: Contract, step: str) -> list[Detections]:
         tiling = self._frames.tiling
-        if tiling and tiling.tile_hw != contract.input.size_hw:  # the model at its exported size gets default tiles
-            tiling = Tiling(contract.input.size_hw)
-        pipeline = CpuPipeline(network, contract, FOR_SCORING)
+        if tiling:
+            # The model at its exported size has other tiles, and gets the default overlap.
+            overlap_px = tiling.overlap_px if tiling.tile_hw == contract.input.size_hw else None
+            detect = host_detector(network, contract, FOR_SCORING_IN_TILES, tile=True, overlap_px=overlap_px)
+        else:
+            detect = host_detector(network, contract, FOR_SCORING)
         found = []
         for image in self._frames:
-            frame = as_frame(image)
-            if tiling:
-                found.append(detect_in_tiles(pipeline, tiling, MOST_SCORED_IN_TILES, frame))
-            else:
-                wait_for_detections = pipeline.submit(frame)
-                found += wait_for_detections()
+            found.append(detect(image))
             self._progress(step, len(found), len(self._frames))
         return found
 

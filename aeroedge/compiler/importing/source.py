@@ -15,8 +15,9 @@ from aeroedge.compiler.heads.cut import cut_head
 from aeroedge.compiler.heads.own_nms import settings_of_plugin
 from aeroedge.compiler.importing.checkpoints import refuse_ultralytics_checkpoint
 from aeroedge.compiler.importing.inputs import image_input
+from aeroedge.compiler.importing.onnx_file import read_onnx
 from aeroedge.compiler.importing.options import DEFAULT_SIZE_HW, ModelOptions, read_metadata
-from aeroedge.compiler.importing.simplify import read_onnx, simplify
+from aeroedge.compiler.importing.simplify import simplify
 from aeroedge.compiler.rewrites.attention_windows import with_attention_windows
 from aeroedge.compiler.rewrites.classes import keep_classes
 from aeroedge.compiler.rewrites.reshape import reshape_input

@@ -10,7 +10,7 @@ from aeroedge.compiler.importing.source import Source, load_source
 from aeroedge.compiler.int8.activations import Activations, measure_activations
 from aeroedge.compiler.int8.entropy import BINS
 from aeroedge.compiler.int8.frames import CalibrationData
-from aeroedge.compiler.int8.layers import describe, quantizable
+from aeroedge.compiler.int8.layers import layer_quantization, quantizable
 from aeroedge.compiler.int8.ranges import METHODS
 from aeroedge.compiler.int8.sensitivity import ErrorMeter
 from aeroedge.compiler.int8.table import CACHE_SUFFIX, CalibrationTable, model_fingerprint, table_bytes
@@ -46,7 +46,7 @@ def calibrate(
     check_method(method)
     as_cache = output.suffix.lower() == CACHE_SUFFIX
     with whole_file(output) as draft:
-        source, frames = source_and_frames(model, data, weights, options, max_frames, progress)
+        source, frames = load_model_and_frames(model, data, weights, options, max_frames, progress)
         table = measure_table(source, frames, method, progress, as_cache)
         draft.write_bytes(table_bytes(table, as_cache))
     return table
@@ -67,7 +67,7 @@ def check_method(method: str) -> None:
         raise InputError(f"Unknown method {method!r}. Use auto, {', '.join(METHODS)}.")
 
 
-def source_and_frames(
+def load_model_and_frames(
     model: str | Path,
     data: str | Path,
     weights: str | Path | None,
@@ -100,7 +100,7 @@ def measure_table(
 
     meter = ErrorMeter(source, activations.busiest_inputs)
     nodes = [node for node in quantizable(meter.graph) if node.inputs[0].name in activations.histograms]
-    errors = {name: meter.error(describe(nodes, table)) for name, table in tables.items()}
+    errors = {name: meter.error(layer_quantization(nodes, table)) for name, table in tables.items()}
 
     has_enough_objects = _has_enough_objects(source, activations)
     if method == "auto":
@@ -108,7 +108,7 @@ def measure_table(
     table = tables[method]
     sensitivity = {}
     if has_enough_objects and not as_cache:
-        sensitivity = meter.error_by_layer(describe(nodes, table), errors[method], progress)
+        sensitivity = meter.error_by_layer(layer_quantization(nodes, table), errors[method], progress)
     return msgspec.structs.replace(table, errors=errors, sensitivity=sensitivity)
 
 

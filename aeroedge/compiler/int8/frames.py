@@ -59,25 +59,25 @@ class CalibrationData:
 
     def held_out(self) -> list[np.ndarray]:
         """BGR images."""
-        return list(self._images(held=True))
+        return list(self._images(held_out=True))
 
-    def inputs(self, held: bool = False) -> Iterator[np.ndarray]:
-        """Network inputs for calibration, or with `held` the held-out ones. Each overwrites the one before it."""
+    def inputs(self, held_out: bool = False) -> Iterator[np.ndarray]:
+        """Network inputs for calibration, or else the held-out ones. Each overwrites the one before it."""
         preprocess = Preprocessor(self._spec)
         found_any = False
-        for image in self._images(held):
+        for image in self._images(held_out):
             found_any = True
             preprocess(as_frame(image))
             yield preprocess.images
-        if not found_any and not held:
+        if not found_any and not held_out:
             raise InputError(
                 f"All {self.count} frames taken from {self._path} are black or blank, and would give useless ranges. "
                 "Calibrate on a few hundred frames like those that the drone will see."
             )
 
-    def _images(self, held: bool) -> Iterator[np.ndarray]:
+    def _images(self, held_out: bool) -> Iterator[np.ndarray]:
         """BGR, at the network's size. Blank frames are left out."""
-        frames = self._select_frames(held)
+        frames = self._select_frames(held_out)
         if self._tiling:
             frames = random_tiles(frames, self._tiling, self._tiles_per_frame)
         dim_count = 0
@@ -94,10 +94,10 @@ class CalibrationData:
                     image = _stretch_contrast(image, darkest, brightest)
             yield image
 
-    def _select_frames(self, held: bool) -> Iterator[Frame]:
+    def _select_frames(self, held_out: bool) -> Iterator[Frame]:
         for position, frame in enumerate(self._frames):
             is_held_out = position in self._held_out_positions
-            if is_held_out == held:
+            if is_held_out == held_out:
                 yield frame
 
 

@@ -34,7 +34,7 @@ def quantizable(graph: Graph) -> list[Node]:
     Rounding in a last layer would move scores and boxes directly. A channel gate, as in squeeze-and-excitation, reads
     one pooled value a channel: it costs nothing, and its error would scale a whole feature map.
     """
-    last_ids = _ids(graphs.last_layers(graph))
+    last_ids = graphs.ids_of(graphs.last_layers(graph))
     return [node for node in learned_convolutions(graph) if id(node) not in last_ids and not _is_channel_gate(node)]
 
 
@@ -60,7 +60,7 @@ def between_stem_and_head(graph: Graph) -> list[Node]:
     for layer in last_layers:
         last_layers_fed.update(graphs.reach([layer], graphs.producers).keys())
     min_fed = min(2, len(last_layers))
-    stem_ids = _ids(_stem(graph))
+    stem_ids = graphs.ids_of(_stem(graph))
     return [node for node in quantizable(graph) if id(node) not in stem_ids and last_layers_fed[id(node)] >= min_fed]
 
 
@@ -108,7 +108,7 @@ def _feeding_the_boxes(graph: Graph, nodes: list[Node]) -> list[Node]:
 
 
 def _in_int8_regions(graph: Graph, nodes: list[Node], sensitivity: dict[str, float]) -> list[Node]:
-    always_float_ids = _ids(_stem(graph) + in_attention(graph))
+    always_float_ids = graphs.ids_of(_stem(graph) + in_attention(graph))
     errors = {node.name: sensitivity.get(node.name, 0) for node in nodes if id(node) not in always_float_ids}
     chosen = choose_regions(graph, errors)
     return [node for node in nodes if node.name in chosen]
@@ -135,7 +135,7 @@ def _without_sensitive_layers(
     return [node for node in nodes if node.name not in float_layers]
 
 
-def describe(nodes: list[Node], table: CalibrationTable) -> dict[str, Int8Layer]:
+def layer_quantization(nodes: list[Node], table: CalibrationTable) -> dict[str, Int8Layer]:
     """By layer name: what `with_int8` needs from the table to quantize these convolutions."""
     return {
         node.name: Int8Layer(
@@ -191,8 +191,3 @@ def work_share(graph: Graph, nodes: list[Node]) -> float:
     """These nodes' share of the graph's multiply-adds."""
     total = sum(map(multiply_adds, graph.nodes))
     return sum(map(multiply_adds, nodes)) / max(total, 1)
-
-
-def _ids(nodes: list[Node]) -> set[int]:
-    """Nodes cannot be hashed."""
-    return {id(node) for node in nodes}

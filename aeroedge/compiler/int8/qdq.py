@@ -47,7 +47,7 @@ def with_int8(graph: Graph, layers: Mapping[str, Int8Layer], unsigned: bool = Fa
     graph = graph.copy()
     convolutions = [node for node in graph.nodes if node.name in layers]
     fused_add_ids = _fused_add_ids(convolutions)
-    for group in sharing_a_scale(convolutions, layers):
+    for group in scale_groups(convolutions, layers):
         readers = [node for node in convolutions if node.inputs[0].name in group]
         quantization = _activation_quantization([layers[node.name] for node in readers], unsigned)
         for node in readers:
@@ -64,11 +64,11 @@ def with_int8(graph: Graph, layers: Mapping[str, Int8Layer], unsigned: bool = Fa
             consumers += [node for node in adds if unsigned or id(node) in fused_add_ids]
             dequantized = _add_qdq(graph, tensor, quantization)
             for node in consumers:
-                node.inputs = [dequantized if given is tensor else given for given in node.inputs]
+                graphs.replace_input(node, tensor, dequantized)
     return graph
 
 
-def sharing_a_scale(convolutions: list[Node], layers: Mapping[str, Int8Layer]) -> list[dict[str, Tensor]]:
+def scale_groups(convolutions: list[Node], layers: Mapping[str, Int8Layer]) -> list[dict[str, Tensor]]:
     """Groups of tensors, by name: a convolution's input, with all that is concatenated, pooled or upsampled into it."""
     groups: list[dict[str, Tensor]] = []
     for node in convolutions:

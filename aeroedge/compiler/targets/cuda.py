@@ -1,7 +1,7 @@
 """Building for a backend that runs on an NVIDIA GPU."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from aeroedge.benchmark.telemetry.sysfs import floating_clock
 from aeroedge.compiler.targets.base import Target
@@ -24,13 +24,10 @@ class CudaTarget(Target):
 
     def _open_gpu(self) -> None:
         device = open_device(self.backend)
-        from aeroedge.runtime.cuda.driver import current
-        from aeroedge.runtime.cuda.program import Program
+        from aeroedge.runtime.cuda.program import check_kernels_load
 
         self.gpu = device.gpu
-        with current(device.context), ExitStack() as owner:
-            # Compile the pipeline's kernels now: if that fails, no engine can run, and building takes minutes.
-            Program(owner, device)
+        check_kernels_load(device)  # now, since building takes minutes
         if clock_problem := floating_clock():
             warn(f"{clock_problem}, so this build may time its choices wrongly. First run: sudo jetson_clocks")
 

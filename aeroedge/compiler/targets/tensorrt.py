@@ -21,7 +21,7 @@ class TensorRtTarget(CudaTarget):
 
     def __init__(self, has_gpu: bool, workspace_mb: int, timing_cache: Path | None, progress: Progress) -> None:
         library = find_library(has_gpu)
-        library.start_afresh()
+        library.clear_log()
         # Only TensorRT-RTX builds without a GPU. For the others one is opened, which is an error if there is none.
         super().__init__("tensorrt", has_gpu=has_gpu or not library.is_rtx)
         self.typings = ("strong", "weak") if library.has_weak_typing else ("strong",)

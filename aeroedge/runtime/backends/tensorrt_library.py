@@ -51,7 +51,7 @@ class Library:
         else:
             notices.detail(line)
 
-    def start_afresh(self) -> None:
+    def clear_log(self) -> None:
         """Forget what it has logged, so that a new build shows its own warnings and quotes its own errors."""
         self._shown_warnings.clear()
         self._errors.clear()

@@ -132,14 +132,14 @@ class _ImageKernels:
         self._options = options
 
         keys_per_cell = 1 if head.needs_nms else len(head.class_names)
-        most_keys = head.cell_count * keys_per_cell
-        most_sorted = min(options.max_candidates(head), most_keys)
-        self._max_candidates = most_sorted
+        max_keys = head.cell_count * keys_per_cell
+        max_candidates = min(options.max_candidates(head), max_keys)
+        self._max_candidates = max_candidates
         self._job = pointer(device_memory(owner, JOB_BYTES))
-        self._all_keys = pointer(device_memory(owner, most_keys * _KEY_BYTES))
-        self._best_keys = pointer(device_memory(owner, most_sorted * _KEY_BYTES))
-        self._sorted_boxes = pointer(device_memory(owner, most_sorted * box_dtype(head).itemsize))
-        self._is_kept = pointer(device_memory(owner, most_sorted * _INT_BYTES) if head.is_oriented else None)
+        self._all_keys = pointer(device_memory(owner, max_keys * _KEY_BYTES))
+        self._best_keys = pointer(device_memory(owner, max_candidates * _KEY_BYTES))
+        self._sorted_boxes = pointer(device_memory(owner, max_candidates * box_dtype(head).itemsize))
+        self._is_kept = pointer(device_memory(owner, max_candidates * _INT_BYTES) if head.is_oriented else None)
 
         cells = contract.cells()
         self._grid = pointer(device_memory(owner, cells.nbytes))

@@ -15,12 +15,12 @@ from aeroedge.core.notices import warn
 from aeroedge.runtime.backends.base import DeviceNetwork, RegionBoxes
 from aeroedge.runtime.cuda.driver import Device, current, new_stream, release
 from aeroedge.runtime.cuda.graph import FrameGraph, max_jobs_per_launch
-from aeroedge.runtime.cuda.intake import Intake
 from aeroedge.runtime.cuda.job import JOB_BYTES, pack_region_jobs
 from aeroedge.runtime.cuda.memory import PinnedMemory
 from aeroedge.runtime.cuda.program import Program
 from aeroedge.runtime.cuda.shared_frame import SharedFrameBuffer
 from aeroedge.runtime.cuda.slot import Slot, SlotGraph, SparseThenDense
+from aeroedge.runtime.cuda.uploader import FrameUploader
 from aeroedge.runtime.decode import DecodeOptions
 from aeroedge.runtime.overflow import DenseFallback
 
@@ -61,8 +61,8 @@ class CudaPipeline:
             for _ in range(self.frames_in_flight):
                 stream = new_stream(buffers)
                 graph = new_graph(stream)
-                intakes = [Intake(buffers, device, stream) for _ in range(contract.batch)]
-                slot = Slot(context, stream, intakes, graph, contract.input)
+                uploaders = [FrameUploader(buffers, device, stream) for _ in range(contract.batch)]
+                slot = Slot(context, stream, uploaders, graph, contract.input)
                 owner.callback(slot.close)
                 self._slots.append(slot)
                 graphs.append(graph)

@@ -13,10 +13,10 @@ from aeroedge.runtime.backends.base import DeviceNetwork, RegionBoxes
 from aeroedge.runtime.cuda.arrays import BorrowedFrame, borrow
 from aeroedge.runtime.cuda.driver import current
 from aeroedge.runtime.cuda.graph import FrameGraph
-from aeroedge.runtime.cuda.intake import Intake
 from aeroedge.runtime.cuda.job import pack_job
 from aeroedge.runtime.cuda.mailboxes import Mailboxes
 from aeroedge.runtime.cuda.shared_frame import closed_error
+from aeroedge.runtime.cuda.uploader import FrameUploader
 from aeroedge.runtime.decode import not_finite_error
 from aeroedge.runtime.overflow import DenseFallback
 
@@ -68,10 +68,12 @@ class Slot:
     the GPU, and never for the other caller to come back.
     """
 
-    def __init__(self, context: int, stream: int, intakes: list[Intake], graph: SlotGraph, spec: InputSpec) -> None:
+    def __init__(
+        self, context: int, stream: int, uploaders: list[FrameUploader], graph: SlotGraph, spec: InputSpec
+    ) -> None:
         self._context = context
         self._stream = stream
-        self._intakes = intakes  # one for each image of the batch
+        self._uploaders = uploaders  # one for each image of the batch
         self._spec = spec
         self._graph: SlotGraph | None = graph  # None once closed
         self._in_flight: _Launch[Any] | None = None
@@ -88,7 +90,7 @@ class Slot:
                 # In flight from before the uploads, so that they are waited for even if a later step fails.
                 launch = _Launch(Mailboxes.by_frame, keep_alive=(frames, borrowed))
                 self._in_flight = launch
-                jobs = map(self._upload, frames, borrowed, self._intakes)
+                jobs = map(self._upload, frames, borrowed, self._uploaders)
                 self._graph.launch(b"".join(jobs))
         return partial(self._results_of, launch)
 
@@ -111,13 +113,13 @@ class Slot:
             finally:
                 self._graph = None
 
-    def _upload(self, frame: Frame, borrowed: BorrowedFrame, intake: Intake) -> bytes:
+    def _upload(self, frame: Frame, borrowed: BorrowedFrame, uploader: FrameUploader) -> bytes:
         """Put a frame where the kernels can read it, and return its job."""
         if borrowed.gpu_planes:
-            views = intake.from_gpu(borrowed.gpu_planes)
+            views = uploader.from_gpu(borrowed.gpu_planes)
         else:
             resized_h, _ = self._spec.letterbox(borrowed.size_hw).content_hw
-            views = intake.from_host(frame.planes, resized_h)
+            views = uploader.from_host(frame.planes, resized_h)
         return pack_job(self._spec, frame, views)
 
     def _results_of(self, launch: _Launch[Results]) -> Results:

@@ -127,7 +127,7 @@ class Carrier:
         # A track that has never been seen whole may be part of a large object, which only the whole frame shows.
         self.tracks.confirm(self._ids, is_eligible=with_whole_frame | ~self.tracks.is_partial)
 
-    def shown(self, truncated: bool, knows_camera_motion: bool) -> Detections:
+    def detections(self, truncated: bool, knows_camera_motion: bool) -> Detections:
         """The output. Without the camera's motion, only tracks last found near their prediction are carried."""
         tracks = self.tracks
         thresholds = self._thresholds.take(tracks.class_id, mode="clip")

@@ -151,7 +151,7 @@ class Focus:
             with_whole_frame=bool(chosen[-1] == len(planner.regions) - 1),
             forget_after_s=max(FORGET_AFTER_S, kept_frames * step_s),
         )
-        found = carrier.shown(merged.found.truncated, knows_camera_motion=measured_motion is not None)
+        found = carrier.detections(merged.found.truncated, knows_camera_motion=measured_motion is not None)
 
         other_s = time.perf_counter() - started_s - search_s
         self._budget.update(step_s, frame.dropped, pass_s=search_s / passes, other_s=other_s)

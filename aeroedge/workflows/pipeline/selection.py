@@ -9,7 +9,7 @@ from aeroedge.core.contract import Head
 from aeroedge.core.detections import Detections
 from aeroedge.core.errors import InputError
 from aeroedge.data.dataset import ids_by_name
-from aeroedge.runtime.decode import check_share
+from aeroedge.runtime.decode import check_fraction
 from aeroedge.runtime.detector import default_confidence
 
 Confidence = float | Mapping[str, float] | None  # None for the model's own
@@ -45,7 +45,7 @@ def _thresholds(head: Head, confidence: Confidence) -> np.ndarray:
     elif confidence is not None:
         by_name[OTHER_CLASSES] = confidence
     for threshold in by_name.values():
-        check_share("confidence", threshold)
+        check_fraction("confidence", threshold)
 
     default = by_name.pop(OTHER_CLASSES)
     thresholds = np.full(len(head.class_names), default, float)

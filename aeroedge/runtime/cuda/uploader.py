@@ -41,7 +41,7 @@ class _SampledRows(NamedTuple):
 _ALL_ROWS = _SampledRows(group_size=1, in_group=slice(0, 1))
 
 
-class Intake:
+class FrameUploader:
     """The staging buffers for one frame. They grow to the largest frame seen.
 
     Each method gives the frame's planes as views that a kernel on `stream` can read. They are valid until the next
