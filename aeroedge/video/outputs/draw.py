@@ -17,7 +17,7 @@ _LARGE_OBJECT_SIDE = 128  # a label may cover part of an object from this size o
 _MIN_OUTLINE_SIDE = 12  # a smaller outline is hard to see
 
 _FONT_SCALE = 0.34
-_LEGEND_TEXT_SIZE = 1.25  # relative to a label's
+_LEGEND_TEXT_SIZE = 1.75  # relative to a label's
 _BASELINE_SHARE = 0.78  # of a label's height, from its top
 _MAX_LEGEND_ENTRIES = 12
 _DARK_BGR = (24, 20, 16)
