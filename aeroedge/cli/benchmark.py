@@ -17,11 +17,11 @@ _OVER_BUDGET_STATUS = 3
 
 def benchmark(
     engines: Annotated[
-        list[Path], typer.Argument(metavar="ENGINE...", help="Engine folders; and earlier reports, to merge in.")
+        list[Path], typer.Argument(metavar="ENGINE", help="Engine folders; and earlier reports, to merge in.")
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The report's folder.")] = Path("aeroedge-benchmark"),
     source: Annotated[
-        Path | None, typer.Option(help="Frames to time on: an image, a folder or a video (generated ones).")
+        Path | None, typer.Option(help="Frames to time on: an image, a folder or a video. Default: generated frames.")
     ] = None,
     data: Annotated[Path | None, typer.Option(help="A labelled dataset, to report accuracy too.")] = None,
     class_map: ClassMap = None,
@@ -32,7 +32,9 @@ def benchmark(
     camera_fps: Annotated[float, typer.Option(help="The rate that the engine should hold.")] = DEFAULT_CAMERA_FPS,
     calls: Annotated[
         int | None,
-        typer.Option(help=f"Frames timed for the latency ({DEFAULT_CALLS}; {DEFAULT_TILED_CALLS} in tiles)."),
+        typer.Option(
+            help=f"Frames timed for the latency. Default: {DEFAULT_CALLS}, or {DEFAULT_TILED_CALLS} in tiles."
+        ),
     ] = None,
     seconds: Annotated[
         float, typer.Option(help="How long to run at full speed, and then at the camera's rate.")

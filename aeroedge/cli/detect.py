@@ -25,7 +25,7 @@ _SOURCE = "An image, a folder, a video file, csi://0, /dev/video0, rtsp://HOST/P
 
 def detect(
     engine: Annotated[str, typer.Argument(metavar="ENGINE", help="An engine folder, a checkpoint, or a starter.")],
-    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help=_SOURCE)],
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE", help=_SOURCE)],
     jsonl: Annotated[
         list[str] | None,
         typer.Option(metavar="FILE", help="Write a line of JSON for each frame; - is standard output."),
@@ -54,11 +54,12 @@ def detect(
         str | None,
         typer.Option(
             metavar="X|NAME=X,...",
-            help="The lowest score to report, as in 0.3 or 0.4,person=0.15 (the model's own, or 0.25).",
+            help="The lowest score to report, as in 0.3 or 0.4,person=0.15. Default: the model's own, or 0.25.",
         ),
     ] = None,
     iou: Annotated[
-        float | None, typer.Option(help="NMS drops boxes that overlap by more than this (the model's own, or 0.7).")
+        float | None,
+        typer.Option(help="NMS drops boxes that overlap by more than this. Default: the model's own, or 0.7."),
     ] = None,
     max_detections: Annotated[
         int, typer.Option(help="The most boxes in a frame. One with more is marked as truncated.")

@@ -20,7 +20,9 @@ _STATE_COLORS = {"failed": "red", "missing": "yellow"}
 
 
 def doctor(
-    output: Annotated[Path | None, typer.Option("--output", "-o", help=f"The report to write ({_REPORT}).")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help=f"The report to write. Default: {_REPORT}.")
+    ] = None,
     backend: Annotated[str | None, typer.Option(help=f"The backend to test: {BACKENDS}.")] = None,
     replace: Replace = False,
 ) -> None:

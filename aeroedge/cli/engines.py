@@ -125,7 +125,9 @@ def _long_sides(sizes: str | None) -> list[int] | None:
 def build_engine(
     model: Model,
     options: Any,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="The engine folder (engines/NAME).")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The engine folder. Default: engines/NAME.")
+    ] = None,
     recipe: Annotated[
         str | None,
         typer.Option(help="The target: orin-nano, orin-nx, agx-orin, rtx, or a TOML file. Other options override it."),
@@ -137,34 +139,40 @@ def build_engine(
     class_map: ClassMap = None,
     precision: Annotated[
         str | None,
-        typer.Option(help="fp32, fp16, bf16 or int8 (auto: INT8 or bf16 only if it is faster, and passes on --val)."),
+        typer.Option(
+            help="fp32, fp16, bf16 or int8. By default, INT8 or bf16 only if it is faster and passes on --val."
+        ),
     ] = None,
     fps: Annotated[
         float | None, typer.Option(help="Keep the largest prepared input that holds this rate here.")
     ] = None,
     sizes: Annotated[str | None, typer.Option(metavar="640,960", help="Long sides to prepare, for --fps.")] = None,
     tile: Annotated[
-        bool | None, typer.Option(help="Calibrate and check accuracy on tiles, and detect in tiles by default (off).")
+        bool | None, typer.Option(help="Calibrate and check accuracy on tiles, and let detect use tiles. Default: off.")
     ] = None,
-    backend: Annotated[str | None, typer.Option(help=f"{BACKENDS} (auto: tensorrt where there is a GPU).")] = None,
+    backend: Annotated[str | None, typer.Option(help=f"{BACKENDS}. Default: tensorrt where there is a GPU.")] = None,
     head: Annotated[
-        str | None, typer.Option(help="dense, or sparse to skip empty cells (auto: given frames, whichever is faster).")
+        str | None, typer.Option(help="dense, or sparse to skip empty cells. Default: the faster, if frames are given.")
     ] = None,
-    batch: Annotated[int | None, typer.Option(help="Images in one run, as for the tiles of a frame (1).")] = None,
-    method: Annotated[str | None, typer.Option(help="INT8 ranges by entropy, percentile or mse (auto).")] = None,
+    batch: Annotated[
+        int | None, typer.Option(help="Images in one run, as for the tiles of a frame. Default: 1.")
+    ] = None,
+    method: Annotated[
+        str | None, typer.Option(help="INT8 ranges by entropy, percentile or mse. Default: the best of the three.")
+    ] = None,
     max_frames: Annotated[
-        int | None, typer.Option(help=f"Calibrate on at most this many frames ({DEFAULT_MAX_FRAMES}).")
+        int | None, typer.Option(help=f"Calibrate on at most this many frames. Default: {DEFAULT_MAX_FRAMES}.")
     ] = None,
     check_frames: Annotated[
         bool | None,
-        typer.Option(help="Keep 16 of your frames in the folder, so that later rebuilds can be checked (off)."),
+        typer.Option(help="Keep 16 of your frames in the folder, so that later rebuilds can be checked. Default: off."),
     ] = None,
     weights: Weights = None,
     workspace_mb: Annotated[
-        int | None, typer.Option(help=f"The most scratch memory for TensorRT ({DEFAULT_WORKSPACE_MB}).")
+        int | None, typer.Option(help=f"The most scratch memory for TensorRT. Default: {DEFAULT_WORKSPACE_MB}.")
     ] = None,
     timing_cache: Annotated[
-        Path | None, typer.Option(help="A file for TensorRT's layer timings (under ~/.cache/aeroedge).")
+        Path | None, typer.Option(help="A file for TensorRT's layer timings. Default: under ~/.cache/aeroedge.")
     ] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Build over a folder that holds another model.")] = False,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show the whole log, TensorRT's included.")] = False,

@@ -23,7 +23,9 @@ def evaluate(
     model: Annotated[str, typer.Argument(metavar="ENGINE", help="An engine folder, a checkpoint, or a starter.")],
     data: Data,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A folder for the report and pictures.")] = None,
-    split: Annotated[str | None, typer.Option(help="train, val or test (val, else test).")] = None,
+    split: Annotated[
+        str | None, typer.Option(help="train, val or test. Default: val, or test if there is no val.")
+    ] = None,
     class_map: ClassMap = None,
     confidence: Annotated[
         float, typer.Option(help="The threshold for precision, recall, F1 and the pictures.")

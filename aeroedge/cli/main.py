@@ -22,17 +22,17 @@ app = typer.Typer(
 )
 for command in (
     demo.demo,
-    training.models,
-    training.train,
-    engines.export,
-    engines.calibrate,
-    engines.fine_tune,
+    doctor.doctor,
     engines.build_engine,
     detect.detect,
     evaluate.evaluate,
     benchmark.benchmark,
     engines.inspect,
-    doctor.doctor,
+    engines.calibrate,
+    engines.fine_tune,
+    engines.export,
+    training.train,
+    training.models,
 ):
     app.command(cls=Command)(command)
 

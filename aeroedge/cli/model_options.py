@@ -30,17 +30,17 @@ def _parse(
     frame: Annotated[str | None, _option("The camera's frame, as 1920x1080. The input takes its shape.", "WxH")] = None,
     class_names: Annotated[str | None, _option("car,bus,... or a text file with a name a line.", "NAMES")] = None,
     classes: Annotated[str | None, _option("Keep only these classes, in this order.", "NAMES")] = None,
-    channel_order: Annotated[str | None, _option("The order that the network takes (rgb).", "rgb|bgr")] = None,
-    scale: Annotated[str | None, _option("Pixels are multiplied by this first (1/255).", "X")] = None,
-    mean: Annotated[str | None, _option("Then this is subtracted (0).", "A,B,C")] = None,
-    std: Annotated[str | None, _option("Then they are divided by this (1).", "A,B,C")] = None,
-    pad_color: Annotated[str | None, _option("Letterbox padding, from 0 to 255 (114).", "A,B,C")] = None,
+    channel_order: Annotated[str | None, _option("The order that the network takes. Default: rgb.", "rgb|bgr")] = None,
+    scale: Annotated[str | None, _option("Pixels are multiplied by this first. Default: 1/255.", "X")] = None,
+    mean: Annotated[str | None, _option("Then this is subtracted. Default: 0.", "A,B,C")] = None,
+    std: Annotated[str | None, _option("Then they are divided by this. Default: 1.", "A,B,C")] = None,
+    pad_color: Annotated[str | None, _option("Letterbox padding, from 0 to 255. Default: 114.", "A,B,C")] = None,
     placement: Annotated[
-        str | None, _option("Where the frame goes in the input (centre).", "centre|corner|stretch")
+        str | None, _option("Where the frame goes in the input. Default: centre.", "centre|corner|stretch")
     ] = None,
     layout: Annotated[str | None, _option("For a custom head: xywh, xyxy or xywh-objectness.", "NAME")] = None,
     nms: Annotated[
-        bool | None, _option("Whether the head needs NMS (read from the graph).", "", "--nms/--no-nms")
+        bool | None, _option("Whether the head needs NMS. Default: read from the graph.", "", "--nms/--no-nms")
     ] = None,
     class_blind: Annotated[
         bool | None, _option("Whether NMS compares boxes of different classes.", "", "--class-blind/--by-class")

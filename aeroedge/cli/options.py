@@ -12,7 +12,7 @@ from aeroedge.core.errors import InputError
 BACKENDS = "tensorrt, onnxruntime, onnxruntime-cuda, openvino, torch or torch-cuda"
 Engine = Annotated[Path, typer.Argument(metavar="ENGINE", help="An engine folder.")]
 BuildBackend = Annotated[str, typer.Option(help=f"{BACKENDS}; auto is tensorrt where there is a GPU.")]
-RunBackend = Annotated[str | None, typer.Option(help=f"{BACKENDS} (the engine's own).")]
+RunBackend = Annotated[str | None, typer.Option(help=f"{BACKENDS}. Default: the engine's own.")]
 ClassMap = Annotated[
     str | None,
     typer.Option(
@@ -21,7 +21,9 @@ ClassMap = Annotated[
 ]
 Data = Annotated[Path, typer.Option(help="A dataset's folder: VisDrone, YOLO, COCO, VOC, CVAT or DOTA.")]
 Replace = Annotated[bool, typer.Option("--replace", help="Write over files that aeroedge did not make.")]
-Tile = Annotated[bool | None, typer.Option(help="Search large frames at full resolution, in tiles (as it was built).")]
+Tile = Annotated[
+    bool | None, typer.Option(help="Search large frames at full resolution, in tiles. Default: as it was built.")
+]
 Device = Annotated[str, typer.Option(help="For PyTorch: cpu, cuda, or auto for a GPU if there is one.")]
 
 

@@ -37,19 +37,23 @@ def train(
         str, typer.Argument(metavar="MODEL", help="A name from `models`; or, to fine-tune, starter or a checkpoint.")
     ],
     data: Data,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="The run's folder (runs/NAME).")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The run's folder. Default: runs/NAME.")] = None,
     val: Annotated[
         Path | None, typer.Option(help="A dataset to validate on, in place of the data's own split.")
     ] = None,
-    epochs: Annotated[int | None, typer.Option(help="Passes over the images (300, unless --minutes is given).")] = None,
+    epochs: Annotated[
+        int | None, typer.Option(help="Passes over the images. Default: 300, unless --minutes is given.")
+    ] = None,
     minutes: Annotated[float | None, typer.Option(help="A time budget. The whole schedule is fitted into it.")] = None,
     size: Annotated[
-        str | None, typer.Option(metavar="WxH", help="Input size: 640 or 1024x576 (640, or a checkpoint's).")
+        str | None, typer.Option(metavar="WxH", help="Input size: 640 or 1024x576. Default: 640, or a checkpoint's.")
     ] = None,
     crop: Annotated[int | None, typer.Option(help="Train on squares of this side, and finish on whole frames.")] = None,
-    batch: Annotated[int | None, typer.Option(help="Pictures a step, over all processes (the recipe's).")] = None,
+    batch: Annotated[
+        int | None, typer.Option(help="Pictures a step, over all processes. Default: the recipe's.")
+    ] = None,
     seed: Annotated[
-        int | None, typer.Option(help="Decides the first weights, the order and the augmentation (0).")
+        int | None, typer.Option(help="Decides the first weights, the order and the augmentation. Default: 0.")
     ] = None,
     without: Annotated[str | None, typer.Option(metavar="SWITCHES", help="For an ablation: ghost,eeca,...")] = None,
     changes: Annotated[
