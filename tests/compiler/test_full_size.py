@@ -148,5 +148,5 @@ def test_a_model_of_fixed_size_is_sent_to_tile_and_other_commands_to_an_exact_si
     fixed = ModelOptions(full_size=True, frame_hw=(1080, 1920), layout="xywh")
     with pytest.raises(ModelError, match="use tile=True"):
         build_engine(models.save("custom.onnx", "custom"), options=fixed)
-    with pytest.raises(InputError, match="is for build-engine"):
+    with pytest.raises(InputError, match="only for building an engine"):
         export(onnx_file, "out.onnx", options=FULL)

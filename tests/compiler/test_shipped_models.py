@@ -79,7 +79,7 @@ def test_a_runs_checkpoint_is_named_after_its_run():
         (lambda data: data[: len(data) // 2], "Give a whole"),
         (lambda data: data.replace(b'format_version\\":1', b'format_version\\":2'), "version 2.*Upgrade"),
         (lambda data: data.replace(b"neck.shrink.0.conv", b"neck.shrink.9.conv"), "are not aerolight's"),
-        (lambda _: safetensors.torch.save({"x": torch.ones(1)}), "architecture is needed.*--weights"),
+        (lambda _: safetensors.torch.save({"x": torch.ones(1)}), "architecture is needed.*`weights`"),
     ],
 )
 def test_a_damaged_or_foreign_checkpoint_is_refused(change, message):
@@ -89,5 +89,5 @@ def test_a_damaged_or_foreign_checkpoint_is_refused(change, message):
 
 
 def test_a_size_that_the_pyramid_cannot_take_is_refused_with_one_that_it_can():
-    with pytest.raises(InputError, match="--size 1920x1088"):
+    with pytest.raises(InputError, match=r"size_hw=\(1088, 1920\)"):
         build_engine("starter", options=ModelOptions(size_hw=(1080, 1920)))

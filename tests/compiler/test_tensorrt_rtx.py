@@ -55,7 +55,7 @@ def test_the_families_with_no_real_model_build(family):
 
 def test_without_a_gpu_the_plan_is_refused_and_its_graph_still_runs(onnx_file):
     folder = build_engine(onnx_file, backend="tensorrt")
-    with pytest.raises(DeviceError, match="--backend onnxruntime"):
+    with pytest.raises(DeviceError, match='backend="onnxruntime"'):
         Detector(folder.path)
     assert len(Detector(folder.path, backend="onnxruntime")(scene()))
 

@@ -41,6 +41,13 @@ def test_both_spellings(arguments, as_keyword, as_flag):
     assert option(*arguments) == as_keyword
 
 
+def text_of(part):
+    """Of one part of an f-string. An engine folder's `rebuild_hint` ends in a whole command."""
+    if isinstance(part, ast.Constant):
+        return part.value
+    return "aeroedge build-engine {}" if "rebuild_hint" in ast.unparse(part) else "{}"
+
+
 def messages_in(path):
     """Each string that is not a docstring, with {} for what an f-string fills in."""
     nodes = list(ast.walk(ast.parse(path.read_text())))
@@ -48,7 +55,7 @@ def messages_in(path):
     left_out |= {id(part) for node in nodes if isinstance(node, ast.JoinedStr) for part in node.values}
     for node in nodes:
         if isinstance(node, ast.JoinedStr):
-            yield "".join(part.value if isinstance(part, ast.Constant) else "{}" for part in node.values)
+            yield "".join(map(text_of, node.values))
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and id(node) not in left_out:
             yield node.value
 

@@ -54,7 +54,7 @@ def test_signed_int8_is_refused_and_so_is_bf16_elsewhere(onnx_file, frames_folde
     folder = build_engine(onnx_file, precision="int8", calibration=frames_folder)
     with pytest.raises(EngineError, match="would compute wrongly"):
         Detector(folder.path, backend="openvino")
-    with pytest.raises(InputError, match="bf16 needs --backend openvino"):
+    with pytest.raises(InputError, match='bf16 needs backend="openvino"'):
         build_engine(onnx_file, precision="bf16")
 
 
