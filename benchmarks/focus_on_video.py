@@ -161,7 +161,7 @@ def print_table(title, records, focused, last_frame):
 
 def on_mosaics(arguments, scratch):
     engine = aeroedge.build_engine(arguments.model, scratch / "large", tile=True, **RUNS_ON["OpenVINO FP32"])
-    dataset = aeroedge.read_dataset(arguments.data, "val")
+    dataset = aeroedge.read_dataset(arguments.data)
     samples, classes = large_samples(dataset, engine.manifest.contract.head.class_names)
     by_count = sorted(samples, key=lambda sample: len(sample.xyxy))
     third = len(by_count) // 3

@@ -43,7 +43,9 @@ model = ultralytics.YOLO("yolo26n.yaml")
 model.add_callback("on_train_start", start)
 model.add_callback("on_train_batch_end", tick)
 # AdamW is the faster of its two optimisers on a CPU.
-model.train(data=data, batch={BATCH}, device="cpu", optimizer="AdamW", pretrained=False, plots=False, project=".")
+model.train(
+    data=data, batch={BATCH}, device="cpu", optimizer="AdamW", pretrained=False, plots=False, project=os.getcwd()
+)
 """
 OURS = f"""{CLOCK}
 import aeroedge
