@@ -9,6 +9,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import onnx
 from against_ultralytics import HERE, detections_of, started, tuned_peers
 from mosaics import UHD_HW, labels_of, mosaic, quarters
 
@@ -65,6 +66,21 @@ def sahi_commands(arguments, calibration, scratch, precisions):
     return {runs_on: [peer_python, HERE / "contender.py", "sahi", path] for runs_on, path in exports.items()}
 
 
+def tuned_sahi_command(arguments, engine, calibration, scratch):
+    """SAHI at its best: the model exported again at the size of this engine's tiles, which are then its slices."""
+    manifest = aeroedge.inspect_engine(engine)
+    size_hw = manifest.contract.input.size_hw
+    model = arguments.model.resolve()
+    authors = [entry.value for entry in onnx.load(model).metadata_props if entry.key == "author"]
+    if authors != ["Ultralytics"]:  # its exporter resizes only its own models
+        model = scratch / "resized.onnx"
+        aeroedge.export(arguments.model, model, options=aeroedge.ModelOptions(size_hw=size_hw))
+    peer_python = Path(arguments.peer_python).absolute()
+    (exported,) = tuned_peers(peer_python, model, size_hw, calibration, scratch, ("fp32",)).values()
+    side = f"sahi:{size_hw[0]}:{size_hw[1]}:{manifest.request.overlap_px}"
+    return [peer_python, HERE / "contender.py", side, exported]
+
+
 def our_commands(model, frame_hw, calibration, folder, all_runs_on):
     commands = {}
     full = aeroedge.ModelOptions(full_size=True, frame_hw=frame_hw)
@@ -114,7 +130,9 @@ def run(arguments, scratch):
         frames = list(written(itertools.chain(*map(cut, mosaics)), folder / "frames"))
         list(written(itertools.chain(*map(cut, for_calibration)), folder / "calibration"))
         ours = our_commands(arguments.model, frames[0][1].size_hw, folder / "calibration", folder, runs_on)
-        compare(f"{len(frames)} frames of {title}", shared | ours, frames, classes)
+        tuned = tuned_sahi_command(arguments, folder / "OpenVINO FP32", folder / "calibration", folder)
+        commands = shared | ours | {("SAHI, tuned", "OpenVINO FP32"): tuned}
+        compare(f"{len(frames)} frames of {title}", commands, frames, classes)
 
 
 def main():

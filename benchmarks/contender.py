@@ -29,16 +29,27 @@ if side.startswith("aeroedge"):
     def columns(found):
         return found.xyxy, found.confidence, found.class_id
 
-elif side == "sahi":
+elif side.startswith("sahi"):
     import numpy as np
     from sahi import AutoDetectionModel
     from sahi.predict import get_sliced_prediction
 
     model = AutoDetectionModel.from_pretrained("ultralytics", model_path=model_path, device="cpu")
+    slicing = {"slice_height": 640, "slice_width": 640}
+    if side != "sahi":  # sahi:HEIGHT:WIDTH:OVERLAP has slices of our tiles' size, and no pass over the whole frame
+        height, width, overlap_px = map(int, side.split(":")[1:])
+        slicing = {
+            "slice_height": height,
+            "slice_width": width,
+            "overlap_height_ratio": overlap_px / height,
+            "overlap_width_ratio": overlap_px / width,
+            "perform_standard_pred": False,
+        }
+        model.model.overrides["max_det"] = 1000  # a slice this large may hold more than Ultralytics' 300
 
     def detect(image, for_scoring):
         confidence = 0.001 if for_scoring else 0.25
-        return get_sliced_prediction(image[..., ::-1], model, 640, 640, verbose=0, confidence_threshold=confidence)
+        return get_sliced_prediction(image[..., ::-1], model, **slicing, verbose=0, confidence_threshold=confidence)
 
     def columns(found):
         rows = [(one.bbox.to_xyxy(), one.score.value, one.category.id) for one in found.object_prediction_list]

@@ -43,8 +43,14 @@ def through_its_exporter(int8):
     model.model.load_state_dict(weights, strict=False)  # the AP beside its time shows whether all were found
     data = folder / "data.yaml"
     data.write_text(json.dumps({"train": images, "val": images, "names": [*names.values()]}))
-    nms = ast.literal_eval(metadata["args"])["nms"]
-    return model.export(format="openvino", imgsz=size_hw, nms=nms, **({"quantize": 8, "data": data} if int8 else {}))
+    settings = {"imgsz": size_hw, "nms": ast.literal_eval(metadata["args"])["nms"]}
+    if int8:
+        settings |= {"quantize": 8, "data": data}
+    if (
+        max(size_hw) > 1024
+    ):  # a head with no NMS has its limit built in, and so large an input may hold over 300 objects
+        settings["max_det"] = 1000
+    return model.export(format="openvino", **settings)
 
 
 def through_the_same_tools(int8):
