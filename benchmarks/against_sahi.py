@@ -14,6 +14,7 @@ from against_ultralytics import HERE, detections_of, started, tuned_peers
 from mosaics import UHD_HW, labels_of, mosaic, quarters
 
 import aeroedge
+from aeroedge.compiler.importing.options import metadata_of
 from aeroedge.evaluation.classes import map_classes
 from aeroedge.evaluation.matching import match
 from aeroedge.evaluation.scores import score
@@ -71,8 +72,8 @@ def tuned_sahi_command(arguments, engine, calibration, scratch):
     manifest = aeroedge.inspect_engine(engine)
     size_hw = manifest.contract.input.size_hw
     model = arguments.model.resolve()
-    authors = [entry.value for entry in onnx.load(model).metadata_props if entry.key == "author"]
-    if authors != ["Ultralytics"]:  # its exporter resizes only its own models
+    author = metadata_of(onnx.load(model)).get("author")
+    if author != "Ultralytics":  # its exporter resizes only its own models
         model = scratch / "resized.onnx"
         aeroedge.export(arguments.model, model, options=aeroedge.ModelOptions(size_hw=size_hw))
     peer_python = Path(arguments.peer_python).absolute()

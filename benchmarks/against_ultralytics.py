@@ -146,7 +146,7 @@ def tuned_peers(peer_python, model, size_hw, calibration, scratch, precisions):
         shutil.copy(file, images / f"{position}{file.suffix}")
     graph = graphs.to_graph(onnx.load(model))
     body = between_stem_and_head(graph)
-    feeding = graphs.reach(body, graphs.producers).keys() | set(map(id, body))
+    feeding = graphs.ids_up_to(body)
     head = [node.name for node in graph.nodes if id(node) not in feeding and not graphs.is_activation(node)]
     command = [
         peer_python,

@@ -46,9 +46,8 @@ def through_its_exporter(int8):
     settings = {"imgsz": size_hw, "nms": ast.literal_eval(metadata["args"])["nms"]}
     if int8:
         settings |= {"quantize": 8, "data": data}
-    if (
-        max(size_hw) > 1024
-    ):  # a head with no NMS has its limit built in, and so large an input may hold over 300 objects
+    # A head with no NMS has its limit built in, and a large input may hold over 300 objects.
+    if max(size_hw) > 1024:
         settings["max_det"] = 1000
     return model.export(format="openvino", **settings)
 

@@ -1,6 +1,7 @@
 """From matches to average precision, and to precision and recall at one threshold. All run from 0 to 1."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
@@ -29,7 +30,7 @@ Detect = Callable[[np.ndarray], Detections]
 
 # AP needs the low scores too. The limit leaves room for classes that a mapping drops before the best 500 are taken.
 FOR_SCORING = DecodeOptions(confidence=0.001, iou=None, max_detections=1000)
-FOR_SCORING_IN_TILES = DecodeOptions(confidence=0.001, iou=None, max_detections=4096)  # a large image holds more
+FOR_SCORING_IN_TILES = replace(FOR_SCORING, max_detections=4096)  # a large image holds more
 RECALLS = np.linspace(0, 1, 101)  # where COCO samples a precision curve
 _F1_CONFIDENCES = np.arange(1, 100) / 100  # where the best F1 is looked for
 

@@ -22,9 +22,8 @@ def read_onnx(path: Path) -> onnx.ModelProto:
         raise
     except Exception as error:  # from protobuf or the file system
         raise _not_onnx(path, first_line(error)) from error
-    if any(
-        external_data_paths(model)
-    ):  # onnx does not load a sparse tensor's, and ONNX Runtime would go looking for them
+    # onnx does not load a sparse tensor's weights, and ONNX Runtime would go looking for them.
+    if any(external_data_paths(model)):
         raise _not_onnx(path, "some of its weights cannot be loaded")
     if not (model.graph.node and model.graph.output and model.opset_import):
         raise _not_onnx(path, "it holds no complete graph")
