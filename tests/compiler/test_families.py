@@ -13,6 +13,7 @@ from aeroedge.compiler.gate.outputs import check_against_float, run_by_cell
 from aeroedge.compiler.gate.plan import GraphReference
 from aeroedge.compiler.heads.levels import fold_scales
 from aeroedge.compiler.importing.source import load_source
+from aeroedge.compiler.int8 import sensitivity
 from aeroedge.compiler.rewrites.raw_head import with_raw_head
 from aeroedge.compiler.rewrites.sparse_head import to_sparse
 from aeroedge.core.contract import boxes_xyxy, radians_of, scores_of, turned_corners
@@ -208,6 +209,35 @@ def test_queries_are_checked_by_matching():
     )
     with pytest.raises(ModelError, match="does not compute its graph"):
         reference.check(mixed_up, source.contract)
+
+
+def turned_by(radians):
+    """An oriented model, and a network that gives its boxes turned."""
+    source = load(family_onnx("oriented", angle_is_logit=False))
+    network = cpu_network(source.model.SerializeToString())
+
+    def turned(images):
+        logits, distances = network(images)
+        distances[:, 4] += radians
+        return logits, distances
+
+    return source, turned
+
+
+def test_a_plan_with_wrong_angles_is_refused():
+    source, turned = turned_by(np.radians(1))  # pooled with the sides, this would be under the 3% allowed
+    reference = GraphReference(source.model, source.contract, "fp16", [input_for(source)])
+    with pytest.raises(ModelError, match="its angles at stride"):
+        reference.check(turned, source.contract)
+
+
+@pytest.mark.parametrize(("degrees", "is_error"), [(0, False), (10, True), (180, False)])
+def test_int8s_error_counts_a_turn_of_the_boxes(degrees, is_error, monkeypatch):
+    source, turned = turned_by(np.radians(degrees))
+    meter = sensitivity.ErrorMeter(source, [input_for(source)])
+    monkeypatch.setattr(sensitivity, "cpu_network", lambda _: turned)
+    # A turn moves a square least: by sin(10 degrees) ** 2 = 0.03, which is weighted by ten.
+    assert meter.error({}) > 0.3 if is_error else meter.error({}) < 1e-6
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "torch"])

@@ -10,7 +10,7 @@ from aeroedge.compiler.gate.queries import nearest_queries
 from aeroedge.compiler.importing.source import Source
 from aeroedge.compiler.int8.qdq import Int8Layer, with_int8
 from aeroedge.compiler.rewrites.splits import without_splits
-from aeroedge.core.contract import boxes_xyxy, scores_of
+from aeroedge.core.contract import boxes_xyxy, radians_of, scores_of
 from aeroedge.core.progress import Progress
 from aeroedge.runtime.backends.base import HostNetwork
 from aeroedge.runtime.backends.onnxruntime import cpu_network
@@ -105,14 +105,25 @@ class ErrorMeter:
         # Drift is what is left when both sides' scores are sorted. It costs far more AP than noise does.
         drift = (np.sort(found_scores) - np.sort(expected_scores)) ** 2
 
-        expected_xyxy = self._boxes_xyxy(expected, best_cells)
-        found_xyxy = self._boxes_xyxy(found, best_cells)
-        size_wh = np.maximum(expected_xyxy[2:] - expected_xyxy[:2], _MIN_BOX_SIDE_PX)
-        relative_shift = (found_xyxy - expected_xyxy) / np.tile(size_wh, (2, 1))
-        box_error = expected_scores**2 * (relative_shift**2).sum(axis=0)
-
+        box_error = expected_scores**2 * self._squared_movement(found, expected, best_cells)
         squared_error = noise + _DRIFT_WEIGHT * drift + _BOX_WEIGHT * box_error
         return squared_error.sum(), float(expected_scores @ expected_scores)
+
+    def _squared_movement(self, found: _Outputs, expected: _Outputs, cells: np.ndarray) -> np.ndarray:
+        """For each cell: how far its box's sides have moved, relative to the box's size, squared and summed."""
+        expected_xyxy = self._boxes_xyxy(expected, cells)
+        found_xyxy = self._boxes_xyxy(found, cells)
+        size_wh = np.maximum(expected_xyxy[2:] - expected_xyxy[:2], _MIN_BOX_SIDE_PX)
+        relative_shift = (found_xyxy - expected_xyxy) / np.tile(size_wh, (2, 1))
+        movement = (relative_shift**2).sum(axis=0)
+
+        coding = self._source.contract.head.angle
+        if coding is None:
+            return movement
+        # A turn moves the ends of each side by half its length times the sine, so it costs a long box the most.
+        turn_radians = radians_of(found.distances[4, cells], coding) - radians_of(expected.distances[4, cells], coding)
+        relative_swing = np.sin(turn_radians) * (size_wh / 2) / size_wh[::-1]  # (2, cells): each for a pair of sides
+        return movement + 2 * (relative_swing**2).sum(axis=0)
 
     def _boxes_xyxy(self, outputs: _Outputs, cells: np.ndarray) -> np.ndarray:
         """(4, len(cells)), in the input's pixels."""
