@@ -41,7 +41,7 @@ class Check(msgspec.Struct, frozen=True):
     ran: str
     frames: str
     logit_error: float
-    distance_error: float
+    distance_error: float  # or the angles', if that is larger
 
 
 class Measure(msgspec.Struct, frozen=True):

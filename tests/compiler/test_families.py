@@ -231,6 +231,19 @@ def test_a_plan_with_wrong_angles_is_refused():
         reference.check(turned, source.contract)
 
 
+def check_turned_graph(degrees):
+    source, turned = turned_by(np.radians(degrees))
+    inputs = [input_for(source)]
+    expected = run_by_cell(cpu_network(source.model.SerializeToString()), source.contract, inputs)
+    return check_against_float(run_by_cell(turned, source.contract, inputs), expected, "fp16", "", "")
+
+
+def test_a_graph_with_wrong_angles_alone_is_refused():
+    assert check_turned_graph(degrees=1).distance_error == pytest.approx(np.radians(1), rel=1e-3)
+    with pytest.raises(ModelError, match="off by 17%"):
+        check_turned_graph(degrees=10)
+
+
 @pytest.mark.parametrize(("degrees", "is_error"), [(0, False), (10, True), (180, False)])
 def test_int8s_error_counts_a_turn_of_the_boxes(degrees, is_error, monkeypatch):
     source, turned = turned_by(np.radians(degrees))

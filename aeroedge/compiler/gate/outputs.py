@@ -43,6 +43,16 @@ class CellOutputs:
         return all(np.isfinite(values).all() for values in (self.logits, self.distances, self.best_left_out))
 
     @property
+    def sides(self) -> np.ndarray:
+        """(4, n). An angle has its own unit, and its error would be lost among theirs, so it is compared apart."""
+        return self.distances[:4]
+
+    @property
+    def angles(self) -> np.ndarray | None:
+        """(1, n), in the head's coding; or None for plain boxes."""
+        return self.distances[4:] if len(self.distances) > 4 else None
+
+    @property
     def best_logits(self) -> np.ndarray:
         """(n,): each cell's highest."""
         return self.logits.max(axis=0)
@@ -149,7 +159,7 @@ def check_against_float(
     if all_finite(found):
         all_found, all_expected = align_all(found, expected)
         logit_error = _median_error(all_found.logits, all_expected.logits)
-        distance_error = _median_error(all_found.distances, all_expected.distances)
+        distance_error = max(_median_error(all_found.sides, all_expected.sides), _angle_error(all_found, all_expected))
     worst_error = max(logit_error, distance_error)
     limit = _ERROR_LIMITS[precision]
     if worst_error > limit:
@@ -165,6 +175,16 @@ def _median_error(found: np.ndarray, expected: np.ndarray) -> float:
     """The median, because cells in the padding all err together and say nothing about the picture."""
     spread = max(expected.std(dtype=np.float64), min_spread(expected))
     return float(np.median(np.abs(found - expected)) / spread)
+
+
+def _angle_error(found: CellOutputs, expected: CellOutputs) -> float:
+    """The median, over a spread of 1: a radian, or a logit, which is at most 0.8 of one.
+
+    The angles' own spread will not do, as it is near zero on frames with no objects.
+    """
+    if found.angles is None or expected.angles is None:
+        return 0.0
+    return float(np.median(np.abs(found.angles - expected.angles)))
 
 
 def min_spread(values: np.ndarray) -> float:

@@ -97,19 +97,15 @@ class GraphReference:
 
     def _errors_by_level(self, found: CellOutputs, expected: CellOutputs) -> dict[str, float]:
         """Of outputs that have been aligned."""
-        box_rows = {"distances": slice(0, 4)}
-        if len(expected.distances) > 4:  # an angle has its own unit, and its error would be lost among the sides'
-            box_rows["angles"] = slice(4, 5)
         errors = {}
         strides = self._cells[2, expected.cells]
         for stride in np.unique(strides):
             level = strides == stride
             level_name = f"at stride {stride:g}"
             errors[f"logits {level_name}"] = _rms_error(found.logits[:, level], expected.logits[:, level])
-            for name, rows in box_rows.items():
-                errors[f"{name} {level_name}"] = _rms_error(
-                    found.distances[rows, level], expected.distances[rows, level]
-                )
+            errors[f"distances {level_name}"] = _rms_error(found.sides[:, level], expected.sides[:, level])
+            if found.angles is not None and expected.angles is not None:
+                errors[f"angles {level_name}"] = _rms_error(found.angles[:, level], expected.angles[:, level])
         return errors
 
     def _lost_boxes(self, found: CellOutputs, expected: CellOutputs) -> np.ndarray:
