@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from aeroedge import Detections, Detector, Result, benchmark_engines, build_engine, inspect_engine
+from aeroedge import Detections, Detector, InputError, Result, benchmark_engines, build_engine, inspect_engine
 from aeroedge.core.contract import Head
 from aeroedge.core.layer_report import read_layer_report
 from aeroedge.core.manifest import EngineFolder
@@ -126,3 +126,21 @@ def test_version_1_checkpoints_and_run_states_are_read_whole():
     }
     for kind, description in read.items():
         assert holds(json.loads(msgspec.json.encode(description)), stored[kind])
+
+
+def test_a_run_state_from_before_a_setting_existed_resumes_only_with_its_default():
+    run = json.loads((STORED / "checkpoint-v1.json").read_text())["run"]
+    write_tensors(Path("state.safetensors"), {}, "aeroedge-run", run)
+    assert load_state(Path(), run["job"] | {"freeze": 0, "scales": [1.0]})[0].steps == run["steps"]
+    with pytest.raises(InputError, match="freeze was 0 and is now 1"):
+        load_state(Path(), run["job"] | {"freeze": 1})
+
+
+def test_a_version_2_checkpoint_with_nms_is_read_whole():
+    stored = json.loads((STORED / "checkpoint-v2.json").read_text())
+    tensors = Architecture("aero-yolo26n").network(4).state_dict()
+    one_head = {name: tensor for name, tensor in tensors.items() if not name.startswith("teacher.")}
+    write_tensors(Path("old.safetensors"), one_head, "aeroedge", stored)
+    checkpoint = Checkpoint.load(Path("old.safetensors"))
+    assert checkpoint.contract.head.needs_nms
+    assert holds(json.loads(msgspec.json.encode(checkpoint.description)), stored)

@@ -19,8 +19,12 @@ def aero_yolo26(
     ghost: bool,
     eeca: bool,
     slim_sppf: bool,
+    nms: bool,
 ) -> Network:
-    """`width` is the stem's channels. Depths count bottlenecks; the backbone's are at strides 2, 4, 8 and 16."""
+    """`width` is the stem's channels. Depths count bottlenecks; the backbone's are at strides 2, 4, 8 and 16.
+
+    With `nms` there is one head, which is trained one-to-many. The deployed layers are the same either way.
+    """
     c2f = partial(c2f_ghost_eca, ghost=ghost, eeca=eeca)
 
     def downsample(in_channels: int, depth: int) -> list[nn.Module]:
@@ -42,7 +46,7 @@ def aero_yolo26(
     # Layers draw their first weights as they are made, so another order here would change what a seed gives.
     make_head = partial(Head, channels, class_count, box_channels=2 * width, class_channels=4 * width, bins=1)
     head = make_head()
-    teacher = make_head()
+    teacher = None if nms else make_head()
     fusion = partial(c2f, depth=neck_depth)
     neck = Neck(channels, channels, top_down=fusion, bottom_up=fusion)
     return Network(stages, neck, head, teacher=teacher, strides=(4, 8, 16))

@@ -41,6 +41,7 @@ CATALOG = {
 class Architecture(msgspec.Struct, frozen=True):
     name: str
     without: tuple[str, ...] = ()  # the switches that are off
+    nms: bool = False  # Aero-YOLO26 deploys a one-to-many head. AeroLight has no other kind, and ignores this.
 
     def __post_init__(self) -> None:
         if self.name not in CATALOG:
@@ -59,11 +60,12 @@ class Architecture(msgspec.Struct, frozen=True):
         switches = {switch: switch not in self.without for switch in CATALOG[self.name].switches}
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
+            if self.name == "aerolight":
+                return aerolight(class_count, **switches)
+            switches["nms"] = self.nms
             if self.name == "aero-yolo26n":
                 return aero_yolo26(class_count, width=16, backbone_depths=(3, 4, 4, 1), neck_depth=1, **switches)
-            if self.name == "aero-yolo26s":
-                return aero_yolo26(class_count, width=32, backbone_depths=(2, 4, 4, 2), neck_depth=2, **switches)
-            return aerolight(class_count, **switches)
+            return aero_yolo26(class_count, width=32, backbone_depths=(2, 4, 4, 2), neck_depth=2, **switches)
 
 
 def checkpoint_path(model: str | Path) -> Path | None:

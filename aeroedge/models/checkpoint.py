@@ -19,7 +19,7 @@ from aeroedge.core.option_names import option
 from aeroedge.models.catalog import CATALOG, PAPERS_SIZE_HW, Architecture
 from aeroedge.models.network import Network
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no `nms` in its architecture
 _HEADER_KEY = "aeroedge"
 
 

@@ -1,4 +1,4 @@
-"""Training pictures: zoomed and flipped windows of the images, alone or in a mosaic, mixed and recoloured.
+"""Training pictures: zoomed, flipped and turned windows of the images, alone or in a mosaic, mixed and recoloured.
 
 A batch is planned from its labels alone, and then painted an image at a time. So each image is decoded once however
 many windows show it, and only one is in memory.
@@ -27,6 +27,8 @@ _MIN_SIDE_PX = 1.5
 _SHARE_OVER_OBJECTS = 0.8  # of the windows, since most of a survey image is empty
 _MIXUP_BETA = 32  # as in YOLO's recipes: the two pictures get nearly equal shares
 
+_CLOCKWISE = np.array([[0, -1], [1, 0]])  # a quarter turn of (x, y), with y pointing down
+
 _JITTER_GAINS = (1, 1.5, 0.4)  # for brightness, saturation, and hue in radians
 _TO_GREY = np.full((3, 3), 1 / 3)
 _QUARTER_TURN_ABOUT_GREY = np.cross(np.eye(3), np.ones(3)) / np.sqrt(3)
@@ -36,19 +38,19 @@ _Xyxy = tuple[int, int, int, int]
 
 @dataclass(frozen=True)
 class Window:
-    """A part of the canvas that shows an image. The image's x lands at x * gain + shift, from the window's corner."""
+    """A part of the canvas that shows an image. The point xy lands at linear @ xy + shift, from its corner."""
 
     sample: Sample
     canvas_xyxy: _Xyxy
-    gain_xy: np.ndarray  # x is negative for a mirrored window
+    linear: np.ndarray  # (2, 2): the zoom, flip and quarter turns, so boxes stay upright
     shift_xy: np.ndarray
     color_matrix: np.ndarray  # (3, 3), from BGR to RGB
 
     def paint(self, image: np.ndarray, canvas: np.ndarray, pad_rgb: tuple[int, int, int]) -> None:
         x1, y1, x2, y2 = self.canvas_xyxy
         # OpenCV counts from the centres of pixels, and boxes from their edges.
-        shift_xy = self.shift_xy + (self.gain_xy - 1) / 2
-        matrix = np.column_stack([np.diag(self.gain_xy), shift_xy])
+        shift_xy = self.shift_xy + (self.linear.sum(axis=1) - 1) / 2
+        matrix = np.column_stack([self.linear, shift_xy])
         warped = cv2.warpAffine(image, matrix, (x2 - x1, y2 - y1), borderValue=pad_rgb[::-1])
         cv2.transform(warped, self.color_matrix, dst=canvas[y1:y2, x1:x2])
 
@@ -60,8 +62,8 @@ class Window:
         class_id[: len(sample.xyxy)] = np.where(sample.is_crowd, IGNORED, sample.class_id)
 
         top_left, bottom_right = np.reshape(self.canvas_xyxy, (2, 2))
-        corners = image_xyxy.reshape(-1, 2, 2) * self.gain_xy + self.shift_xy + top_left
-        corners = np.sort(corners, axis=1)  # mirroring swaps them
+        corners = image_xyxy.reshape(-1, 2, 2) @ self.linear.T + self.shift_xy + top_left
+        corners = np.sort(corners, axis=1)  # flips and turns swap them
         whole_xyxy = corners.reshape(-1, 4)
         visible_xyxy = corners.clip(top_left, bottom_right).reshape(-1, 4)
 
@@ -146,11 +148,25 @@ class _Planner:
         letterbox = fit(sample.size_hw, self.settings.size_hw)
         gain_xy = zoom / np.array(letterbox.to_frame_xy)
         window_wh = np.subtract(canvas_xyxy[2:], canvas_xyxy[:2])
+        quarter_turns = self._quarter_turns()
+        if quarter_turns % 2:  # the window is planned as it is before the turns
+            window_wh = window_wh[::-1]
         shift_xy = self._shift(sample, gain_xy, window_wh)
         if self.rng.random() < self.settings.flip:
             gain_xy[0] = -gain_xy[0]
             shift_xy[0] = window_wh[0] - shift_xy[0]
-        return Window(sample, canvas_xyxy, gain_xy, shift_xy, self._color_matrix())
+        linear = np.diag(gain_xy)
+        for _ in range(quarter_turns):  # each takes (x, y) to (height - y, x)
+            linear = _CLOCKWISE @ linear
+            shift_xy = _CLOCKWISE @ shift_xy + (window_wh[1], 0)
+            window_wh = window_wh[::-1]
+        return Window(sample, canvas_xyxy, linear, shift_xy, self._color_matrix())
+
+    def _quarter_turns(self) -> int:
+        share = self.settings.turn
+        if share == 0 or self.rng.random() >= share:  # with no turns, this draws no number
+            return 0
+        return int(self.rng.integers(1, 4))
 
     def _shift(self, sample: Sample, gain_xy: np.ndarray, window_wh: np.ndarray) -> np.ndarray:
         """Where the image's corner goes, such that the image fills the window or lies wholly inside it."""

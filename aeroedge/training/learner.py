@@ -64,6 +64,7 @@ class Learner:
 
     def __init__(self, network: Network, settings: Settings, world: World) -> None:
         network.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network.stages[: settings.freeze].requires_grad_(False)
         self.network = network.train()
         self.averaged = copy.deepcopy(network).eval()
         self._settings = settings
@@ -77,6 +78,7 @@ class Learner:
         for layer in self.network.modules():
             if isinstance(layer, nn.BatchNorm2d):
                 layer.train(not phase.frozen_norms)
+        self.network.stages[: self._settings.freeze].eval()
         forward = self._forward_for(phase)
         loss_of = DetectionLoss(phase.canvas_hw, self.network.strides, self._settings.box_loss, self._world.device)
         parameters = list(self.network.parameters())

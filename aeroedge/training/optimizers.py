@@ -79,8 +79,9 @@ def make_optimizer(network: nn.Module, settings: Settings) -> torch.optim.Optimi
     weight_decay = settings.weight_decay
     if settings.optimizer == "musgd":
         weight_decay *= settings.batch / _NOMINAL_BATCH
-    conv_weights = [parameter for parameter in network.parameters() if parameter.ndim > 1]
-    biases_and_norms = [parameter for parameter in network.parameters() if parameter.ndim == 1]
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    conv_weights = [parameter for parameter in trained if parameter.ndim > 1]
+    biases_and_norms = [parameter for parameter in trained if parameter.ndim == 1]
     groups = [
         {"params": conv_weights, "weight_decay": weight_decay},
         {"params": biases_and_norms, "weight_decay": 0.0},

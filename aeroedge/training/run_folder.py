@@ -18,6 +18,7 @@ from aeroedge.core.option_names import option
 from aeroedge.core.overwriting import check_places
 from aeroedge.models.checkpoint import read_tensors, write_tensors
 from aeroedge.training.loss import LOSS_PARTS
+from aeroedge.training.settings import default_settings
 
 BEST = "best.safetensors"
 LAST = "last.safetensors"
@@ -87,9 +88,11 @@ def load_state(folder: Path, job: dict[str, Any]) -> tuple[RunState, dict[str, T
     tensors, header = read_tensors(path)
     state = decode_versioned(header.get(_HEADER_KEY, ""), path, RunState, FORMAT_VERSION, ModelError, remedy)
     changes = []
-    for name, saved in state.job.items():
-        if job.get(name) != saved:
-            changes.append(f"{name} was {saved} and is now {job.get(name)}")
+    defaults = default_settings()  # a state from an earlier release lacks the later settings
+    job_now = defaults | job
+    for name, saved in (defaults | state.job).items():
+        if job_now.get(name) != saved:
+            changes.append(f"{name} was {saved} and is now {job_now.get(name)}")
     if changes:
         raise InputError(
             f"{folder} holds another run: {'; '.join(changes)}. "

@@ -28,6 +28,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     batch: Annotated[int, Meta(ge=1, le=4096)]
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     without: tuple[str, ...] = ()
+    nms: bool = False  # see Architecture
+    freeze: Annotated[int, Meta(ge=0, le=3)] = 0  # how many of the backbone's first stages keep their weights
     generated: Annotated[int, Meta(ge=0, le=100_000)] = 0
     validations: Annotated[int, Meta(ge=1, le=1000)] = 10
     precision: Precision = "auto"
@@ -46,12 +48,20 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     zoom: Annotated[float, Meta(ge=1, le=4)] = 1.6
     scales: Scales = (1.0,)  # of `size_hw`: the input sizes that the weights are to serve
     flip: Share = 0.5
+    turn: Share = 0.0  # the share of windows that get one to three quarter turns
     finish: Share = 0.1  # of the run, on whole frames with no mosaic or mixup
 
     def size_at(self, scale: float) -> tuple[int, int]:
         """`size_hw` times `scale`, rounded up to what a network takes."""
         height, width = self.size_hw
         return fitting_size_hw((round(scale * height), round(scale * width)))
+
+
+def default_settings() -> dict[str, Any]:
+    """Those that have one, as they are in JSON. Each is what a run did before that setting existed."""
+    fields = msgspec.structs.fields(Settings)
+    defaults = {field.name: field.default for field in fields if not field.required}
+    return msgspec.json.decode(msgspec.json.encode(defaults), type=dict)
 
 
 _OPTIMIZER_RATES = {

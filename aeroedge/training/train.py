@@ -100,7 +100,9 @@ def _set_up(
     """It holds the process group, the folder's lock and any generated scenes until the run ends."""
     start = _starting_checkpoint(model)
     settings = _choose_settings(str(model), start, overrides)
-    architecture = start.description.architecture if start else Architecture(str(model), settings.without)
+    architecture = _choose_architecture(str(model), start, settings)
+    if architecture.name == "aerolight" and "nms" in overrides:
+        raise InputError("AeroLight always has NMS, so `nms` is for Aero-YOLO26 only. Leave it out.")
     with ExitStack() as stack:
         world = stack.enter_context(join_world(device))
         if settings.batch % world.size != 0:
@@ -203,15 +205,24 @@ def _choose_settings(model: str, start: Checkpoint | None, overrides: dict[str, 
     """The recipe with the overrides, and with sizes rounded up to what a network takes."""
     if start is None:
         settings = settings_for(model, overrides)
+        if settings.freeze:
+            raise InputError(f"{model} is untrained, and `freeze` needs a checkpoint. Give one, or leave it out.")
     elif overrides.get("without"):
         raise InputError(f"{model} is a checkpoint, whose architecture is fixed. Leave {option('without')} out.")
     else:
-        own_size = {"size_hw": start.description.input.size_hw}
-        settings = settings_for(start.description.architecture.name, own_size | overrides)
+        architecture = start.description.architecture
+        inherited = {"size_hw": start.description.input.size_hw, "nms": architecture.nms}
+        settings = settings_for(architecture.name, inherited | overrides)
     crop = None
     if settings.crop:
         crop, _ = fitting_size_hw((settings.crop, settings.crop))
     return msgspec.structs.replace(settings, size_hw=fitting_size_hw(settings.size_hw), crop=crop)
+
+
+def _choose_architecture(model: str, start: Checkpoint | None, settings: Settings) -> Architecture:
+    if start is None:
+        return Architecture(model, settings.without, settings.nms)
+    return msgspec.structs.replace(start.description.architecture, nms=settings.nms)
 
 
 def _median_size_hw(dataset: Dataset, min_side: int) -> Sequence[int]:
@@ -264,9 +275,20 @@ def _copy_weights(start: Checkpoint, network: Network, class_names: tuple[str, .
     new_ids = np.flatnonzero(old_id_of >= 0).tolist()
     old_ids = old_id_of[new_ids].tolist()
     weights = network.state_dict()  # these share the network's memory
-    for name, old_weights in start.network.state_dict().items():
+    old_tensors = start.network.state_dict()
+    for name in weights:
+        old_weights = old_tensors[_name_in(start.network, name, network)]
         has_row_per_class = ".classes." in name
         if has_row_per_class:
             weights[name][new_ids] = old_weights[old_ids]
         else:
             weights[name].copy_(old_weights)
+
+
+def _name_in(old: Network, name: str, new: Network) -> str:
+    """The old network's name for a tensor of the new one. They differ when only one of the two needs NMS."""
+    if old.needs_nms:  # its only head starts both of the new ones
+        return name.replace("teacher.", "head.")
+    if new.needs_nms:  # the teacher is the one-to-many head
+        return name.replace("head.", "teacher.")
+    return name

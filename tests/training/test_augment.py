@@ -25,9 +25,10 @@ def red_boxes(name, size_hw=(120, 200)):
 
 
 @pytest.mark.parametrize("mosaic", [0, 1])
-def test_labels_cover_exactly_their_objects_through_zoom_flip_and_mosaic(mosaic):
+@pytest.mark.parametrize("turn", [0, 1])
+def test_labels_cover_exactly_their_objects_through_zoom_flip_turns_and_mosaic(mosaic, turn):
     samples = [red_boxes("a.png"), red_boxes("b.png", (300, 200))] * 10
-    chosen = settings(size_hw=(192, 256), mosaic=mosaic, zoom=1.8, flip=0.5)
+    chosen = settings(size_hw=(192, 256), mosaic=mosaic, zoom=1.8, flip=0.5, turn=turn)
     images, labels = augment(samples, (96, 160), chosen, (0, 0, 0), np.random.default_rng(0))
     assert not images[..., 1:].any()
     assert set(np.vstack(labels)[:, 4]) == {0, 1, IGNORED}
@@ -36,6 +37,15 @@ def test_labels_cover_exactly_their_objects_through_zoom_flip_and_mosaic(mosaic)
         for x1, y1, x2, y2, _ in rows:
             expected += np.outer(np.diff(np.arange(97).clip(y1, y2)), np.diff(np.arange(161).clip(x1, x2)))
         assert np.abs(image[..., 0] / 255 - expected).max() < 0.5  # zooming blurs a corner that much
+
+
+def test_a_turned_picture_is_the_whole_image_after_one_to_three_quarter_turns():
+    square = red_boxes("a.png", (224, 224))
+    chosen = settings(size_hw=(224, 224), turn=0.5)
+    images, _ = augment([square] * 60, (224, 224), chosen, (9, 9, 9), np.random.default_rng(0))
+    counts = [sum(np.array_equal(image, np.rot90(square.read()[..., ::-1], k)) for image in images) for k in range(4)]
+    assert sum(counts) == 60
+    assert counts == pytest.approx([30, 10, 10, 10], abs=7)
 
 
 def test_mixup_blends_two_pictures_and_keeps_the_labels_of_both():

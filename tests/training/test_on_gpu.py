@@ -23,3 +23,10 @@ def test_it_learns_across_an_interruption(tiny_set, model, precision):
     run = aeroedge.train(model, tiny_set, val=tiny_set, settings=settings, device="cuda")
     assert run.history[-1].map50 > 0.8
     assert aeroedge.evaluate(run.last, tiny_set, device="cpu").map50 == pytest.approx(run.history[-1].map50, abs=0.05)
+
+
+@real_gpu
+def test_it_fine_tunes_with_a_frozen_stage(tiny_set):
+    settings = PLAIN | {"size_hw": TINY_HW, "batch": 8, "epochs": 100, "validations": 1, "freeze": 1}
+    run = aeroedge.train("starter", tiny_set, val=tiny_set, settings=settings, device="cuda")
+    assert run.history[-1].map50 > 0.8

@@ -118,6 +118,40 @@ def test_fine_tuning_keeps_the_classes_that_it_knows_and_adds_the_new(tiny_set):
     assert torch.equal(*(one.network.neck.shrink[0].conv.weight for one in (starter, tuned)))
 
 
+def test_fine_tuning_changes_between_the_heads_and_else_keeps_the_checkpoints_choice(tiny_set):
+    both = train("aero-yolo26n", tiny_set, "both", epochs=1).last
+    still = {"epochs": 1, "learning_rate": 1e-9}
+    with_nms = train(both, tiny_set, "nms", nms=True, **still).last
+    kept = train(with_nms, tiny_set, "kept", **still).last
+    back = train(with_nms, tiny_set, "back", nms=False, **still).last
+    assert [Checkpoint.load(path).contract.head.needs_nms for path in (both, with_nms, kept, back)] == [0, 1, 1, 0]
+    name = "box_features.0.0.conv.weight"
+    one_to_many = load_file(both)[f"teacher.{name}"]
+    assert not torch.allclose(one_to_many, load_file(both)[f"head.{name}"], atol=1e-3)
+    for path, head in [(with_nms, "head"), (kept, "head"), (back, "head"), (back, "teacher")]:
+        torch.testing.assert_close(load_file(path)[f"{head}.{name}"], one_to_many)
+
+
+def test_frozen_stages_keep_their_weights_and_norms_also_across_a_resume(tiny_set):
+    def interrupt(point):
+        raise KeyboardInterrupt
+
+    settings = {"epochs": 2, "validations": 2, "freeze": 2}
+    with pytest.raises(KeyboardInterrupt):
+        train("starter", tiny_set, on_point=interrupt, **settings)
+    start, tuned = load_file(STARTER_FILE), load_file(train("starter", tiny_set, **settings).last)
+    changed = {name[:8] for name in start if name.startswith("stages.") and not torch.equal(start[name], tuned[name])}
+    assert changed == {"stages.2", "stages.3"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"freeze": 1}, "`freeze` needs a checkpoint"), ({"nms": False}, "always has NMS")]
+)
+def test_a_setting_that_cannot_apply_is_refused(tiny_set, settings, message):
+    with pytest.raises(InputError, match=message):
+        train("aerolight", tiny_set, **settings)
+
+
 _TWO_PROCESSES = """
 import os, aeroedge, safetensors.torch
 from aeroedge.training import augment, batches, loop
