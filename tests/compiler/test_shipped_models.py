@@ -77,7 +77,7 @@ def test_a_runs_checkpoint_is_named_after_its_run():
     ("change", "message"),
     [
         (lambda data: data[: len(data) // 2], "Give a whole"),
-        (lambda data: data.replace(b'format_version\\":1', b'format_version\\":9'), "version 9.*Upgrade"),
+        (lambda data: data.replace(b'format_version\\":1', b'format_version\\":3'), "version 3.*Upgrade"),
         (lambda data: data.replace(b"neck.shrink.0.conv", b"neck.shrink.9.conv"), "are not aerolight's"),
         (lambda _: safetensors.torch.save({"x": torch.ones(1)}), "architecture is needed.*`weights`"),
     ],
