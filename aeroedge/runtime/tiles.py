@@ -78,7 +78,23 @@ def detect_in_tiles(pipeline: Pipeline, tiling: Tiling, limit: int, frame: Frame
     boxes = pipeline.search(frame, regions)
     if len(regions) == 1:
         return boxes.found
+    if tiling.overlap_px is None:
+        boxes = without_small_in_whole_frame(boxes, tiling.tile_hw)
     return merge(boxes, regions, frame_hw, limit).found
+
+
+def without_small_in_whole_frame(boxes: RegionBoxes, tile_hw: tuple[int, int]) -> RegionBoxes:
+    """Drop the first region's boxes that fit in the tiles' overlap, since some tile shows each of those whole.
+
+    The whole frame is seen shrunken, so its small boxes are loose or false, and may yet outscore a tile's.
+    """
+    xyxy = boxes.found.xyxy[: boxes.counts[0]]
+    overlap_wh = USUAL_OVERLAP * np.array(tile_hw[::-1])
+    small_rows = np.flatnonzero((xyxy[:, 2:] - xyxy[:, :2] < overlap_wh).all(axis=1))
+    kept_rows = np.delete(np.arange(len(boxes.found)), small_rows)
+    counts = boxes.counts.copy()
+    counts[0] -= len(small_rows)
+    return RegionBoxes(boxes.found[kept_rows], counts)
 
 
 class Merged(NamedTuple):

@@ -1,5 +1,6 @@
 import itertools
 import threading
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -9,7 +10,7 @@ from aeroedge import Detections, Detector, InputError, build_engine
 from aeroedge.core.boxes import ious
 from aeroedge.runtime.backends.base import RegionBoxes
 from aeroedge.runtime.preprocess import RgbResizer
-from aeroedge.runtime.tiles import USUAL_OVERLAP, Tiling, merge
+from aeroedge.runtime.tiles import USUAL_OVERLAP, Tiling, detect_in_tiles, merge, without_small_in_whole_frame
 from tests.support.pictures import assert_close, assert_same, noise_frame, scene
 
 
@@ -53,6 +54,24 @@ def test_an_object_on_any_seam_comes_out_once_and_whole(overlap_px, whole_pass_s
     assert len(merged([part[:0] for part in parts], regions, 3)) == 0
 
 
+@pytest.mark.parametrize("overlap_px", [None, 24])
+def test_the_whole_frames_pass_adds_only_objects_too_large_for_the_overlap(overlap_px):
+    loose, false, tight = [98, 97, 134, 131], [10, 10, 70, 30], [100, 100, 130, 130]
+    wide, tall = [10, 200, 80, 210], [200, 10, 210, 60]  # tiles overlap by 64 across and 48 down
+    in_first = Detections(np.float32([loose, false, wide, tall]), np.float32([0.9, 0.8, 0.7, 0.6]), np.zeros(4, int))
+    in_second = Detections(np.float32([tight]), np.float32([0.5]), np.zeros(1, int))
+
+    def search(frame, regions):
+        return RegionBoxes.of([in_first, in_second, *[in_second[:0]] * (len(regions) - 2)])
+
+    pipeline = SimpleNamespace(size_hw=lambda frame: (600, 900), search=search)
+    found = detect_in_tiles(pipeline, Tiling((240, 320), overlap_px), 100, None).xyxy.tolist()
+    if overlap_px is None:
+        assert found == [wide, tall, tight]
+    else:  # the first region is then a tile like any other
+        assert found[:4] == [loose, false, wide, tall]
+
+
 @pytest.mark.parametrize("pixel_format", ["bgr", "nv12", "i420"])
 def test_a_crop_shows_the_pixels_of_its_place(pixel_format):
     frame = noise_frame(np.random.default_rng(0), pixel_format, (45, 61))
@@ -75,7 +94,8 @@ def test_openvino_shares_the_tiles_among_threads_that_end_with_it(cpu_engine, wi
 def test_a_tiled_detector_merges_each_regions_own_result_whatever_its_batch(cpu_engine, onnx_file):
     image, regions = scene(0, (200, 300)), Tiling((96, 128)).regions((200, 300))
     plain, tiled = Detector(cpu_engine), Detector(cpu_engine, tile=True)
-    expected = merged([plain(image[top:bottom, left:right]) for left, top, right, bottom in regions], regions, 4096)
+    boxes = RegionBoxes.of([plain(image[top:bottom, left:right]) for left, top, right, bottom in regions])
+    expected = merge(without_small_in_whole_frame(boxes, (96, 128)), regions, (200, 300), 4096).found
     assert len(expected) > 3 * len(plain(image))
     assert_same(next(tiled.stream([image]))[1], expected)
     assert_same(tiled(image[:90, :100]), plain(image[:90, :100]))
