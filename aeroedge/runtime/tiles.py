@@ -41,11 +41,15 @@ class Tiling(NamedTuple):
         overlap_px = manifest.request.overlap_px if manifest.request else None
         return cls(manifest.contract.input.size_hw, overlap_px)
 
+    @property
+    def searches_whole_frame(self) -> bool:
+        return self.overlap_px is None
+
     @lru_cache(maxsize=16)  # noqa: B019 (the cache keeps `self` alive, but that is only a few numbers)
     def regions(self, frame_hw: tuple[int, int]) -> np.ndarray:
         """(n, 4) xyxy, one for each pass of the network. The whole frame, if it is among them, comes first."""
         tiles = self.tiles(frame_hw)
-        if len(tiles) == 1 or self.overlap_px is not None:
+        if len(tiles) == 1 or not self.searches_whole_frame:
             return tiles
         height, width = frame_hw
         return np.vstack([(0, 0, width, height), tiles])
@@ -78,7 +82,7 @@ def detect_in_tiles(pipeline: Pipeline, tiling: Tiling, limit: int, frame: Frame
     boxes = pipeline.search(frame, regions)
     if len(regions) == 1:
         return boxes.found
-    if tiling.overlap_px is None:
+    if tiling.searches_whole_frame:
         boxes = without_small_in_whole_frame(boxes, tiling.tile_hw)
     return merge(boxes, regions, frame_hw, limit).found
 
