@@ -1,4 +1,4 @@
-"""Training pictures: zoomed, flipped and turned windows of the images, alone or in a mosaic, mixed and recoloured.
+"""Training pictures: zoomed, flipped and rotated windows of the images, alone or in a mosaic, mixed and recoloured.
 
 A batch is planned from its labels alone, and then painted an image at a time. So each image is decoded once however
 many windows show it, and only one is in memory.
@@ -28,6 +28,7 @@ _SHARE_OVER_OBJECTS = 0.8  # of the windows, since most of a survey image is emp
 _MIXUP_BETA = 32  # as in YOLO's recipes: the two pictures get nearly equal shares
 
 _CLOCKWISE = np.array([[0, -1], [1, 0]])  # a quarter turn of (x, y), with y pointing down
+_MAX_ROTATION_DEG = 45  # either way; with the quarter turns, that reaches every heading
 
 _JITTER_GAINS = (1, 1.5, 0.4)  # for brightness, saturation, and hue in radians
 _TO_GREY = np.full((3, 3), 1 / 3)
@@ -42,7 +43,7 @@ class Window:
 
     sample: Sample
     canvas_xyxy: _Xyxy
-    linear: np.ndarray  # (2, 2): the zoom, flip and quarter turns, so boxes stay upright
+    linear: np.ndarray  # (2, 2): the zoom, flip, quarter turns and rotation
     shift_xy: np.ndarray
     color_matrix: np.ndarray  # (3, 3), from BGR to RGB
 
@@ -62,8 +63,7 @@ class Window:
         class_id[: len(sample.xyxy)] = np.where(sample.is_crowd, IGNORED, sample.class_id)
 
         top_left, bottom_right = np.reshape(self.canvas_xyxy, (2, 2))
-        corners = image_xyxy.reshape(-1, 2, 2) @ self.linear.T + self.shift_xy + top_left
-        corners = np.sort(corners, axis=1)  # flips and turns swap them
+        corners = self._corners_in_window(image_xyxy, is_object=class_id != IGNORED) + top_left
         whole_xyxy = corners.reshape(-1, 4)
         visible_xyxy = corners.clip(top_left, bottom_right).reshape(-1, 4)
 
@@ -71,6 +71,22 @@ class Window:
         is_mostly_cut_off = areas(visible_xyxy) < _MIN_VISIBLE_SHARE * areas(whole_xyxy)
         class_id[is_mostly_cut_off | (short_side < _MIN_SIDE_PX)] = IGNORED
         return np.column_stack([visible_xyxy, class_id])[short_side > 0]
+
+    def _corners_in_window(self, image_xyxy: np.ndarray, is_object: np.ndarray) -> np.ndarray:
+        """(n, 2, 2): each box's top left and bottom right. They are exact unless the window is rotated.
+
+        The box around a rotated box is up to twice too large, since objects do not fill their corners. So an object is
+        taken to be the capsule that fits its box: a line along the longer side, thickened by a radius.
+        An ignored region keeps its corners.
+        """
+        centre_xy = (image_xyxy[:, :2] + image_xyxy[:, 2:]) / 2
+        half_wh = (image_xyxy[:, 2:] - image_xyxy[:, :2]) / 2
+        radius = np.where(is_object, half_wh.min(axis=1), 0)[:, None]
+        core_half_wh = half_wh - radius
+
+        centre_xy = centre_xy @ self.linear.T + self.shift_xy
+        half_wh = core_half_wh @ np.abs(self.linear.T) + radius * np.linalg.norm(self.linear, axis=1)
+        return np.stack([centre_xy - half_wh, centre_xy + half_wh], axis=1)
 
 
 def augment(
@@ -148,7 +164,7 @@ class _Planner:
         letterbox = fit(sample.size_hw, self.settings.size_hw)
         gain_xy = zoom / np.array(letterbox.to_frame_xy)
         window_wh = np.subtract(canvas_xyxy[2:], canvas_xyxy[:2])
-        quarter_turns = self._quarter_turns()
+        quarter_turns = self.rng.integers(1, 4) if self._happens(self.settings.turn) else 0
         if quarter_turns % 2:  # the window is planned as it is before the turns
             window_wh = window_wh[::-1]
         shift_xy = self._shift(sample, gain_xy, window_wh)
@@ -160,13 +176,15 @@ class _Planner:
             linear = _CLOCKWISE @ linear
             shift_xy = _CLOCKWISE @ shift_xy + (window_wh[1], 0)
             window_wh = window_wh[::-1]
+        if self._happens(self.settings.rotate):
+            angle_deg = self.rng.uniform(-_MAX_ROTATION_DEG, _MAX_ROTATION_DEG)
+            rotation = cv2.getRotationMatrix2D(tuple(window_wh / 2), angle_deg, scale=1)  # (2, 3)
+            linear = rotation[:, :2] @ linear
+            shift_xy = rotation[:, :2] @ shift_xy + rotation[:, 2]
         return Window(sample, canvas_xyxy, linear, shift_xy, self._color_matrix())
 
-    def _quarter_turns(self) -> int:
-        share = self.settings.turn
-        if share == 0 or self.rng.random() >= share:  # with no turns, this draws no number
-            return 0
-        return int(self.rng.integers(1, 4))
+    def _happens(self, share: float) -> bool:
+        return share > 0 and self.rng.random() < share  # a share of 0 draws no number
 
     def _shift(self, sample: Sample, gain_xy: np.ndarray, window_wh: np.ndarray) -> np.ndarray:
         """Where the image's corner goes, such that the image fills the window or lies wholly inside it."""

@@ -65,7 +65,7 @@ def phases_of(settings: Settings, processes: int) -> list[Phase]:
         until=1,
         canvas_hw=(_valid_side(height * side_share), _valid_side(width * side_share)),
         batch_size=max(1, int(frames_that_fit)),
-        settings=msgspec.structs.replace(settings, mosaic=0.0, mixup=0.0, zoom=settings.zoom**0.5),
+        settings=msgspec.structs.replace(settings, mosaic=0.0, mixup=0.0, rotate=0.0, zoom=settings.zoom**0.5),
         frozen_norms=frames_that_fit < min(batch_size, _MIN_FRAMES_FOR_NORMS),
     )
     return [main, finish]

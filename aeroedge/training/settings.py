@@ -49,7 +49,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     scales: Scales = (1.0,)  # of `size_hw`: the input sizes that the weights are to serve
     flip: Share = 0.5
     turn: Share = 0.0  # the share of windows that get one to three quarter turns
-    finish: Share = 0.1  # of the run, on whole frames with no mosaic or mixup
+    rotate: Share = 0.0  # the share of windows that are rotated by up to 45 degrees either way
+    finish: Share = 0.1  # of the run, on whole frames with no mosaic, mixup or rotation
 
     def size_at(self, scale: float) -> tuple[int, int]:
         """`size_hw` times `scale`, rounded up to what a network takes."""

@@ -48,6 +48,51 @@ def test_a_turned_picture_is_the_whole_image_after_one_to_three_quarter_turns():
     assert counts == pytest.approx([30, 10, 10, 10], abs=7)
 
 
+@pytest.mark.parametrize("turn", [0, 1])
+@pytest.mark.parametrize("size_wh", [(20, 20), (60, 20), (20, 60)])
+def test_a_rotated_label_hugs_a_rounded_object_at_every_angle(size_wh, turn):
+    image = np.zeros((224, 256, 3), np.uint8)
+    centre, half_line = np.array([110, 120]), (np.array(size_wh) - 20) // 2
+    cv2.line(image, centre - half_line, centre + half_line, (0, 0, 255), thickness=20)
+    cv2.imwrite("a.png", image)
+    x, y, width, height = cv2.boundingRect(image[..., 2])
+    rounded = sample([[x, y, x + width, y + height]], [0], [False], size_hw=(224, 256), path="a.png")
+
+    chosen = settings(size_hw=(224, 256), rotate=1, turn=turn, flip=0.5, zoom=1.3)
+    images, labels = augment([rounded] * 30, (320, 352), chosen, (0, 0, 0), np.random.default_rng(0))
+    whole = [(image, rows[0]) for image, rows in zip(images, labels, strict=True) if (rows[0, :4] % 1).all()]
+    assert len(whole) > 25  # a box that the window's edge cuts has a whole number in it
+    for image, row in whole:
+        x, y, width, height = cv2.boundingRect(np.uint8(image[..., 0] > 127))
+        assert row[:4] == pytest.approx([x, y, x + width, y + height], abs=1.5)
+
+
+def test_a_rotated_crowd_is_ignored_right_into_its_corners():
+    image = np.zeros((224, 224, 3), np.uint8)
+    image[90:130, 80:140] = 255
+    cv2.imwrite("a.png", image)
+    crowd = sample([[80, 90, 140, 130]], [0], [True], size_hw=(224, 224), path="a.png")
+    chosen = settings(size_hw=(224, 224), rotate=1)
+    images, labels = augment([crowd] * 20, (224, 224), chosen, (0, 0, 0), np.random.default_rng(0))
+    for image, (row,) in zip(images, labels, strict=True):
+        x, y, width, height = cv2.boundingRect(np.uint8(image[..., 0] > 127))
+        assert row == pytest.approx([x, y, x + width, y + height, IGNORED], abs=1.5)
+
+
+def test_rotation_takes_its_share_of_the_pictures_up_to_45_degrees_and_leaves_the_finish_alone():
+    image = np.zeros((224, 224, 3), np.uint8)
+    image[110:114, 40:184] = 255
+    cv2.imwrite("a.png", image)
+    bar = sample([[40, 110, 184, 114]], [0], [False], size_hw=(224, 224), path="a.png")
+    chosen = settings(size_hw=(224, 224), rotate=0.5)
+    images, _ = augment([bar] * 100, (224, 224), chosen, (0, 0, 0), np.random.default_rng(0))
+    slopes = [np.polyfit(*np.nonzero(image[..., 0].T), deg=1)[0] for image in images]
+    angles_deg = np.degrees(np.arctan(slopes))
+    assert np.mean(np.abs(angles_deg) > 0.01) == pytest.approx(0.5, abs=0.12)
+    assert [angles_deg.min(), angles_deg.max()] == pytest.approx([-43, 43], abs=3)
+    assert [phase.settings.rotate for phase in phases_of(chosen, processes=1)] == [0.5, 0]
+
+
 def test_mixup_blends_two_pictures_and_keeps_the_labels_of_both():
     chosen = settings(size_hw=(128, 224), mixup=1, flip=0.5)
     images, labels = augment([red_boxes("a.png")] * 8, (128, 224), chosen, (0, 0, 0), np.random.default_rng(0))
