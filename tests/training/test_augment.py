@@ -24,6 +24,17 @@ def red_boxes(name, size_hw=(120, 200)):
     return sample(xyxy, [0, 1, 1], [False, False, True], size_hw=size_hw, path=name)
 
 
+def bright_xyxy(channel):
+    x, y, width, height = cv2.boundingRect(np.uint8(channel > 127))
+    return [x, y, x + width, y + height]
+
+
+def one_shape(bgr, is_crowd=False):
+    """A sample of this picture, labelled with the box around what is red or white in it."""
+    cv2.imwrite("a.png", bgr)
+    return sample([bright_xyxy(bgr[..., 2])], [0], [is_crowd], size_hw=bgr.shape[:2], path="a.png")
+
+
 @pytest.mark.parametrize("mosaic", [0, 1])
 @pytest.mark.parametrize("turn", [0, 1])
 def test_labels_cover_exactly_their_objects_through_zoom_flip_turns_and_mosaic(mosaic, turn):
@@ -54,36 +65,30 @@ def test_a_rotated_label_hugs_a_rounded_object_at_every_angle(size_wh, turn):
     image = np.zeros((224, 256, 3), np.uint8)
     centre, half_line = np.array([110, 120]), (np.array(size_wh) - 20) // 2
     cv2.line(image, centre - half_line, centre + half_line, (0, 0, 255), thickness=20)
-    cv2.imwrite("a.png", image)
-    x, y, width, height = cv2.boundingRect(image[..., 2])
-    rounded = sample([[x, y, x + width, y + height]], [0], [False], size_hw=(224, 256), path="a.png")
+    rounded = one_shape(image)
 
     chosen = settings(size_hw=(224, 256), rotate=1, turn=turn, flip=0.5, zoom=1.3)
     images, labels = augment([rounded] * 30, (320, 352), chosen, (0, 0, 0), np.random.default_rng(0))
     whole = [(image, rows[0]) for image, rows in zip(images, labels, strict=True) if (rows[0, :4] % 1).all()]
     assert len(whole) > 25  # a box that the window's edge cuts has a whole number in it
     for image, row in whole:
-        x, y, width, height = cv2.boundingRect(np.uint8(image[..., 0] > 127))
-        assert row[:4] == pytest.approx([x, y, x + width, y + height], abs=1.5)
+        assert row[:4] == pytest.approx(bright_xyxy(image[..., 0]), abs=1.5)
 
 
 def test_a_rotated_crowd_is_ignored_right_into_its_corners():
     image = np.zeros((224, 224, 3), np.uint8)
     image[90:130, 80:140] = 255
-    cv2.imwrite("a.png", image)
-    crowd = sample([[80, 90, 140, 130]], [0], [True], size_hw=(224, 224), path="a.png")
+    crowd = one_shape(image, is_crowd=True)
     chosen = settings(size_hw=(224, 224), rotate=1)
     images, labels = augment([crowd] * 20, (224, 224), chosen, (0, 0, 0), np.random.default_rng(0))
     for image, (row,) in zip(images, labels, strict=True):
-        x, y, width, height = cv2.boundingRect(np.uint8(image[..., 0] > 127))
-        assert row == pytest.approx([x, y, x + width, y + height, IGNORED], abs=1.5)
+        assert row == pytest.approx([*bright_xyxy(image[..., 0]), IGNORED], abs=1.5)
 
 
 def test_rotation_takes_its_share_of_the_pictures_up_to_45_degrees_and_leaves_the_finish_alone():
     image = np.zeros((224, 224, 3), np.uint8)
     image[110:114, 40:184] = 255
-    cv2.imwrite("a.png", image)
-    bar = sample([[40, 110, 184, 114]], [0], [False], size_hw=(224, 224), path="a.png")
+    bar = one_shape(image)
     chosen = settings(size_hw=(224, 224), rotate=0.5)
     images, _ = augment([bar] * 100, (224, 224), chosen, (0, 0, 0), np.random.default_rng(0))
     slopes = [np.polyfit(*np.nonzero(image[..., 0].T), deg=1)[0] for image in images]
